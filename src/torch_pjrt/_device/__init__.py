@@ -1,0 +1,1 @@
+"""What torch sees of the device. Importing the package only runs `install`; JAX waits for first use."""

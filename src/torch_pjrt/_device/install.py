@@ -1,0 +1,38 @@
+"""Makes the device known to torch, and starts it on first use."""
+
+import threading
+import warnings
+
+import torch
+
+from torch_pjrt._device import module, patches, serialization
+from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._shim import native
+
+_starting = threading.RLock()
+
+
+def install() -> None:
+    native.on_first_use(hidden_from_dynamo(start))
+    torch._register_device_module("xla", module)
+    serialization.register()
+    patches.apply()
+
+
+def start() -> None:
+    with _starting:
+        if native.device_count():
+            return
+        from torch_pjrt._device import autograd, dispatch, steps
+        from torch_pjrt._runtime import client
+
+        try:
+            count = len(client.devices())
+        except RuntimeError as error:
+            raise RuntimeError(f"The xla device found no PJRT device. Check JAX_PLATFORMS. {error}") from error
+        # DataLoader's workers fork. That is safe: in the child, the device raises where JAX would hang.
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called\. os\.fork\(\) is incompatible", RuntimeWarning)
+        dispatch.connect()
+        steps.connect()
+        native.open(count, client.total_memory())
+        autograd.ensure_queues()

@@ -1,0 +1,169 @@
+"""`torch.xla`: what `torch.cuda` is to CUDA."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._shim import native
+
+__all__ = [
+    "current_device",
+    "default_generators",  # noqa: F822 (see __getattr__)
+    "device",
+    "device_count",
+    "empty_cache",
+    "get_device_name",
+    "get_rng_state",
+    "get_rng_state_all",
+    "initial_seed",
+    "is_available",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "memory_allocated",
+    "reset_peak_memory_stats",
+    "set_device",
+    "set_rng_state",
+    "set_rng_state_all",
+    "synchronize",
+]
+
+_Device = torch.device | str | int | None
+
+
+def __getattr__(name: str) -> Any:
+    if name == "default_generators":
+        return tuple(native.default_generator(index) for index in range(device_count()))
+    if name == "_initialized":  # activation checkpointing replays dropout only if this is true
+        return is_initialized()
+    raise AttributeError(f"module 'torch.xla' has no attribute {name!r}")
+
+
+def _index(device: _Device) -> int:
+    if isinstance(device, str | torch.device):
+        device = torch.device(device)
+        if device.type != "xla":
+            raise ValueError(f"Expected an xla device, but got: {device}")
+        device = device.index
+    return native.checked_index(-1 if device is None else device)
+
+
+def is_available() -> bool:
+    """Always true: JAX has at least the CPU platform."""
+    return True
+
+
+def is_initialized() -> bool:
+    return native.device_count() > 0 and not native.forked()
+
+
+def _is_in_bad_fork() -> bool:
+    return native.forked()
+
+
+def device_count() -> int:
+    if not native.device_count():
+        _index(None)
+    return native.device_count()
+
+
+def current_device() -> int:
+    return native.current_device()
+
+
+def set_device(device: _Device) -> None:
+    native.set_device(_index(device))
+
+
+class device:
+    """A context in which "xla" means the given device."""
+
+    def __init__(self, device: _Device) -> None:
+        self.index = _index(device)
+
+    def __enter__(self) -> None:
+        self.previous = current_device()
+        native.set_device(self.index)
+
+    def __exit__(self, *exception: object) -> None:
+        native.set_device(self.previous)
+
+
+def get_device_name(device: _Device = None) -> str:
+    index = _index(device)
+    from torch_pjrt._runtime import client
+
+    return client.devices()[index].device_kind
+
+
+@hidden_from_dynamo
+def _sync(reason: str, wait: bool) -> None:
+    if native.device_count():
+        _index(None)  # raises in a forked child
+        from torch_pjrt._trace import recorder
+
+        recorder.sync(reason, wait)
+
+
+def synchronize(device: _Device = None) -> None:
+    """Run all pending work, on every device, and wait for it."""
+    if device is not None:
+        _index(device)
+    _sync("torch.xla.synchronize() was called", wait=True)
+
+
+def manual_seed(seed: int) -> None:
+    native.default_generator(current_device()).manual_seed(int(seed))
+
+
+def manual_seed_all(seed: int) -> None:
+    native.seed_all(torch.Generator().manual_seed(int(seed)).initial_seed())
+
+
+def initial_seed() -> int:
+    return native.default_generator(current_device()).initial_seed()
+
+
+def get_rng_state(device: _Device = "xla") -> torch.Tensor:
+    return native.default_generator(_index(device)).get_state()
+
+
+def set_rng_state(new_state: torch.Tensor, device: _Device = "xla") -> None:
+    native.default_generator(_index(device)).set_state(new_state)
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state(index) for index in range(device_count())]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
+
+
+def memory_allocated(device: _Device = None) -> int:
+    """The bytes in live tensors, whether they are computed yet or not."""
+    return native.usage(_index(device))[0]
+
+
+def max_memory_allocated(device: _Device = None) -> int:
+    """The peak of `memory_allocated`, with the temporary buffers of a running program added."""
+    return native.usage(_index(device))[1]
+
+
+def reset_peak_memory_stats(device: _Device = None) -> None:
+    native.set_peak(_index(device), memory_allocated(device))
+
+
+@hidden_from_dynamo
+def empty_cache() -> None:
+    """Give back the buffers of dead tensors now, and not at the next cut."""
+    if is_initialized():
+        from torch_pjrt._trace import executor, recorder
+
+        with recorder.lock:
+            executor.wait()
+            recorder.release_dead()

@@ -1,0 +1,144 @@
+"""Every change that this package makes to torch's Python code. docs/differences.md lists them.
+
+Each one covers a place where torch has no registration point, or assumes that "xla" is torch_xla.
+They change what happens for xla tensors only. One that no longer finds its target warns.
+"""
+
+import functools
+import importlib.abc
+import importlib.util
+import sys
+import warnings
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from torch_pjrt._device import module
+from torch_pjrt._shim import native
+
+
+def apply() -> None:
+    wrap(torch.random, "_seed_custom_device", _seed_xla_too)
+    _drop_special_case(torch.Tensor._reduce_ex_internal)
+    _drop_special_case(torch.Tensor.__deepcopy__)
+    for name in ("_get_foreach_kernels_supported_devices", "_get_fused_kernels_supported_devices"):
+        for owner in ("torch.utils._foreach_utils", "torch.optim.optimizer", "torch.optim.swa_utils"):
+            if hasattr(sys.modules[owner], name):
+                wrap(sys.modules[owner], name, lambda original: [*original(), "xla"])
+    wrap(torch.Tensor, "__dlpack__", _export_dlpack)
+    wrap(torch.Tensor, "__dlpack_device__", _dlpack_device)
+    wrap(torch.UntypedStorage, "__new__", _new_storage, staticmethod)
+    wrap(torch.UntypedStorage, "resize_", _resize_storage)
+    wrap(torch.UntypedStorage, "byteswap", _refuse_byteswap)
+    wrap(torch.utils.checkpoint._recomputation_hook, "__enter__", _cut_before_recomputing)
+    wrap(torch.utils.checkpoint.CheckpointFunction, "backward", _cut_before_recomputing, staticmethod)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any], bind: Callable[[Any], Any] = lambda f: f) -> None:
+    """Have calls of `owner.name` go to `wrapper`, which gets the original first."""
+    original = getattr(owner, name, None)
+    if original is None:
+        _warn_missing(f"{owner.__name__}.{name}")
+        return
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, bind(patched))
+
+
+def _warn_missing(target: str) -> None:
+    warnings.warn(f"torch_pjrt does not know this torch's {target}. Upgrade torch-pjrt.", stacklevel=3)
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, patch: Callable[[ModuleType], None]) -> None:
+        self.name, self.patch = name, patch
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self.name:
+            return None
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+        spec = importlib.util.find_spec(name)
+        if spec is not None:
+            wrap(spec.loader, "exec_module", self._execute)
+        return spec
+
+    def _execute(self, original: Callable[[ModuleType], None], imported: ModuleType) -> None:
+        original(imported)
+        self.patch(imported)
+
+
+def after_import(name: str, patch: Callable[[ModuleType], None]) -> None:
+    """Patch a module that is too slow to import for those who never use it."""
+    if name in sys.modules:
+        patch(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, patch))
+
+
+def _drop_special_case(function: Any) -> None:
+    """Take "xla" off the function's list of devices that have no real storages, so that sharing survives."""
+    constants = function.__code__.co_consts
+    kept = tuple(tuple(item for item in c if item != "xla") if isinstance(c, tuple) else c for c in constants)
+    if kept == constants:
+        _warn_missing(function.__qualname__)
+    function.__code__ = function.__code__.replace(co_consts=kept)
+
+
+def _seed_xla_too(original: Callable[[int], None], seed: int) -> None:
+    if not native.forked():
+        module.manual_seed_all(seed)
+    original(seed)
+
+
+def _export_dlpack(original: Callable[..., Any], tensor: torch.Tensor, **options: Any) -> Any:
+    if not tensor.is_xla:
+        return original(tensor, **options)
+    from torch_pjrt._device import arrays
+
+    return arrays.export_dlpack(tensor, **options)
+
+
+def _dlpack_device(original: Callable[..., Any], tensor: torch.Tensor) -> Any:
+    if not tensor.is_xla:
+        return original(tensor)
+    from torch_pjrt._device import arrays
+
+    return arrays.dlpack_device(tensor)
+
+
+def _new_storage(original: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
+    device = kwargs.get("device")
+    if not (isinstance(device, str | torch.device) and torch.device(device).type == "xla"):
+        return original(cls, *args, **kwargs)
+    if args and not isinstance(args[0], int):
+        return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
+    return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def _resize_storage(original: Callable[..., Any], storage: torch.UntypedStorage, size: int) -> Any:
+    if storage.device.type != "xla":
+        return original(storage, size)
+    native.resize_storage(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), size)
+    return storage
+
+
+def _refuse_byteswap(original: Callable[..., Any], storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+    if storage.device.type == "xla":
+        raise NotImplementedError("byteswap needs a storage's memory. Swap a copy on the CPU.")
+    return original(storage, dtype)
+
+
+def _cut_before_recomputing(original: Callable[..., Any], *args: Any) -> Any:
+    """In one program, XLA would merge the recomputation with the forward pass, and keep every activation."""
+    if module.is_initialized():
+        from torch_pjrt._trace import recorder
+
+        recorder.automatic_cut("activation checkpointing recomputes a block")
+    return original(*args)

@@ -1,0 +1,108 @@
+"""Copies to the device, from it, and between devices."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_pjrt._device.handlers import handles
+from torch_pjrt._lowering.context import Unsupported
+from torch_pjrt._runtime import client
+from torch_pjrt._shim import native
+from torch_pjrt._trace import recorder
+from torch_pjrt._trace.values import Kind, Value, contents
+from torch_pjrt._trace.views import View
+
+# Smaller uploads wait on the host and go with the first program that uses them, which is quicker.
+_LARGEST_WAITING = 1 << 16
+
+
+@handles("copy_")
+def copy(target: torch.Tensor, source: Any, _non_blocking: bool) -> Any:
+    if not isinstance(source, torch.Tensor) or source.device == target.device:
+        return NotImplemented
+    if target.is_meta:
+        return target
+    if not target.is_xla:
+        return target.copy_(host_view(source, "a tensor was copied to the host"))
+    if source.is_xla:
+        return target.copy_(_moved(source, target.device))
+    if source.is_cpu and source.ndim == 0 and (target.ndim or View.of(target, native.locate(target)[1]).has_offset):
+        return NotImplemented  # a number, in effect
+    if source.numel() == target.numel() and can_replace(target):
+        upload(target, source)
+        return target
+    staged = torch.empty(source.shape, dtype=source.dtype, device=target.device)
+    if source.numel():
+        upload(staged, source)
+    return target.copy_(staged)
+
+
+@handles("_local_scalar_dense")
+def item(tensor: torch.Tensor) -> Any:
+    return host_view(tensor, "a value was read on the host").item()
+
+
+def can_replace(tensor: torch.Tensor) -> bool:
+    """Whether new values for `tensor` can simply take the place of its storage's."""
+    serial, nbytes, _ = native.locate(tensor)
+    view = View.of(tensor, nbytes)
+    if not view.is_whole or view.extent != view.numel or view.conj or view.neg:
+        return False
+    if recorder.stack[-1].private and any(serial in tape for tapes in recorder.stack for tape in tapes.values()):
+        return False
+    if serial not in contents:
+        return True
+    return not recorder.stack[-1].private and contents[serial].kind.sharding == client.sharding_of(tensor.device.index)
+
+
+def upload(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Give a target for which `can_replace` holds the values of a tensor from another kind of device."""
+    serial, nbytes, _ = native.locate(target)
+    view = View.of(target, nbytes)
+    staging = torch.empty(nbytes, dtype=torch.uint8, device="cpu")  # a copy: the array may alias it for good
+    staging.view(target.dtype).as_strided(target.shape, target.stride()).copy_(source)
+    try:
+        array: Any = staging.numpy().view(view.array_dtype).reshape(view.memory_shape)
+    except Unsupported:  # a dtype that XLA lacks can still be stored
+        array = staging.numpy()
+    sharding = client.sharding_of(target.device.index)
+    kind = Kind.of(array, sharding)
+    if nbytes > _LARGEST_WAITING and array.dtype != np.uint8:  # bytes wait to be given their real type
+        array = client.put(array, sharding)
+    client.count_upload(nbytes)
+    recorder.assign(serial, target.device.index, Value(array, kind))
+
+
+def host_view(tensor: torch.Tensor, reason: str) -> torch.Tensor:
+    """A CPU tensor with the same values and strides. It may be the device's own memory: do not write to it."""
+    if tensor.numel() == 0:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    serial, nbytes, offset = native.locate(tensor)
+    if client.platform() != "cpu" and nbytes > max(1 << 20, 4 * tensor.nbytes):
+        return host_view(tensor.clone(), reason)
+    with recorder.lock:
+        array = recorder.value_of(serial, tensor.device.index, reason).array
+        host = np.zeros(nbytes, np.uint8) if array is None else np.ascontiguousarray(array)
+    client.count_download(tensor.nbytes)
+    # JAX marks the array read-only, of which torch would warn.
+    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (host.ctypes.data, False), "version": 3}
+    as_bytes = torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=host)))
+    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    view.set_(as_bytes.untyped_storage(), offset, tensor.shape, tensor.stride())
+    torch._C._set_conj(view, tensor.is_conj())
+    torch._C._set_neg(view, tensor.is_neg())
+    return view
+
+
+def _moved(source: torch.Tensor, device: torch.device) -> torch.Tensor:
+    moved = torch.empty(source.shape, dtype=source.dtype, device=device)
+    if source.numel():
+        copied = source.clone(memory_format=torch.contiguous_format)
+        with recorder.lock:
+            value = recorder.value_of(native.locate(copied)[0], source.device.index, "a tensor moved between devices")
+            array = client.put(value.array, client.sharding_of(device.index))
+            # On the CPU platform the two arrays can share memory.
+            recorder.assign(native.locate(moved)[0], device.index, Value(array, Kind.of(array), pinned=True))
+    return moved

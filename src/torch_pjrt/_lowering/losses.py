@@ -1,0 +1,97 @@
+"""Loss functions and their gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.dtypes import convert, widen
+from torch_pjrt._lowering.table import lowers
+
+NONE, MEAN, SUM = range(3)
+
+
+def reduced(losses: Array, reduction: int) -> Array:
+    return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
+
+
+def _of_difference(name: str, loss: Callable[..., Array], slope: Callable[..., Array]) -> None:
+    @lowers(name)
+    def forward(op: Op, x: Array, target: Array, reduction: int, *options: float) -> Array:
+        return convert(reduced(loss(widen(x, op.dtype) - widen(target, op.dtype), *options), reduction), op.dtype)
+
+    @lowers(f"{name}_backward")
+    def backward(op: Op, grad: Array, x: Array, target: Array, reduction: int, *options: float) -> Array:
+        scaled = slope(widen(x, op.dtype) - widen(target, op.dtype), *options) * widen(grad, op.dtype)
+        return convert(scaled / x.size if reduction == MEAN else scaled, op.dtype)
+
+
+_of_difference("mse_loss", jnp.square, lambda d: 2 * d)
+_of_difference(
+    "huber_loss",
+    lambda d, delta: jnp.where(abs(d) < delta, 0.5 * d * d, delta * (abs(d) - 0.5 * delta)),
+    lambda d, delta: jnp.clip(d, -delta, delta),
+)
+_of_difference(
+    "smooth_l1_loss",
+    lambda d, beta: jnp.where(abs(d) < beta, 0.5 * d * d / beta, abs(d) - 0.5 * beta),
+    lambda d, beta: jnp.where(abs(d) < beta, d / beta, jnp.sign(d)),
+)
+
+
+def _target_weights(target: Array, weight: Array | None, ignored: Array, dtype: np.dtype) -> Array:
+    return jnp.where(ignored, 0, jnp.ones((), dtype) if weight is None else convert(weight, dtype)[target])
+
+
+@lowers("nll_loss_forward nll_loss2d_forward")
+def nll_loss(
+    op: Op, x: Array, target: Array, weight: Array | None, reduction: int, ignore_index: int
+) -> tuple[Array, Array]:
+    x, axis = widen(x), min(1, x.ndim - 1)
+    target = target.astype(np.int64).reshape(x.shape[:axis] + x.shape[axis + 1 :])
+    ignored = target == ignore_index
+    target = op.checked_index(jnp.where(ignored, 0, target), x.shape[axis])
+    weights = _target_weights(target, weight, ignored, x.dtype)
+    picked = jnp.take_along_axis(x, jnp.expand_dims(target, axis), axis, mode="promise_in_bounds").squeeze(axis)
+    losses, total = jnp.where(ignored, 0, -picked * weights), weights.sum()
+    if reduction != NONE:
+        losses = losses.sum() / total if reduction == MEAN else losses.sum()
+    elif x.ndim > 1:
+        total = jnp.zeros_like(total)
+    return convert(losses, op.dtype), convert(total, op.dtype)
+
+
+@lowers("nll_loss_backward nll_loss2d_backward")
+def nll_loss_backward(
+    op: Op, grad: Array, x: Array, target: Array, weight: Any, reduction: int, ignore_index: int, total: Array
+) -> Array:
+    grad, axis = widen(grad), min(1, x.ndim - 1)
+    target = target.astype(np.int64).reshape(x.shape[:axis] + x.shape[axis + 1 :])
+    ignored = target == ignore_index
+    slope = -(grad / widen(total) if reduction == MEAN else grad) * _target_weights(target, weight, ignored, grad.dtype)
+    # A comparison fuses into the softmax's gradient, where a scatter would not.
+    wanted = jnp.expand_dims(jnp.where(ignored, -1, target).astype(np.int32), axis)
+    is_target = lax.broadcasted_iota(np.int32, x.shape, axis) == wanted
+    return convert(jnp.where(is_target, jnp.expand_dims(slope.reshape(target.shape), axis), 0), op.dtype)
+
+
+@lowers("binary_cross_entropy")
+def binary_cross_entropy(op: Op, x: Array, target: Array, weight: Array | None, reduction: int) -> Array:
+    x, target = widen(x), widen(target).reshape(x.shape)
+    op.require((x >= 0) & (x <= 1), RuntimeError, "all elements of input should be between 0 and 1")
+    op.require((target >= 0) & (target <= 1), RuntimeError, "all elements of target should be between 0 and 1")
+    losses = (target - 1) * jnp.maximum(lax.log1p(-x), -100) - target * jnp.maximum(lax.log(x), -100)
+    return convert(reduced(losses if weight is None else losses * widen(weight), reduction), op.dtype)
+
+
+@lowers("binary_cross_entropy_backward")
+def binary_cross_entropy_backward(
+    op: Op, grad: Array, x: Array, target: Array, weight: Array | None, reduction: int
+) -> Array:
+    x, target = widen(x), widen(target).reshape(x.shape)
+    slope = widen(grad) * (x - target) / jnp.maximum((1 - x) * x, 1e-12)
+    slope = slope if weight is None else slope * widen(weight)
+    return convert(slope / x.size if reduction == MEAN else slope, op.dtype)

@@ -1,0 +1,94 @@
+"""The foreach and fused ops of torch.optim, gradient clipping and GradScaler. Each call is one node."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from torch_pjrt._lowering import activations, creation, pointwise, reductions  # noqa: F401 (their ops are used)
+from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.dtypes import convert, opmath, widen
+from torch_pjrt._lowering.table import lowers, lowers_each
+
+for _name in ["add", "sub", "mul", "div"]:
+    lowers_each(
+        " ".join(f"_foreach_{_name}.{form}" for form in ("Scalar", "List", "ScalarList", "Tensor")), f"{_name}.Tensor"
+    )
+for _name in ["addcmul", "addcdiv"]:
+    lowers_each(f"_foreach_{_name}.Scalar _foreach_{_name}.ScalarList", _name)
+for _name in ["maximum", "minimum"]:
+    lowers_each(f"_foreach_{_name}.Scalar _foreach_{_name}.List _foreach_{_name}.ScalarList", _name)
+for _name in ["abs", "neg", "sign", "sqrt", "rsqrt", "reciprocal", "exp", "log", "sigmoid", "tanh"]:
+    lowers_each(f"_foreach_{_name}", _name)
+lowers_each("_foreach_lerp.Scalar _foreach_lerp.List _foreach_lerp.ScalarList", "lerp.Scalar")
+lowers_each("_foreach_pow.Scalar _foreach_pow.List _foreach_pow.ScalarList", "pow.Tensor_Scalar")
+lowers_each("_foreach_zero_", "zero_")
+lowers_each("_foreach_copy_", "copy_")
+
+
+@lowers("_foreach_norm.Scalar", foreach=True)
+def norm_of_each(op: Op, tensors: list[Array], order: float, _dtype: object) -> Array:
+    return reductions.vector_norm(op, tensors[0], order)
+
+
+def _unscaled(grad: Array, scale: Array | None) -> Array:
+    return widen(grad) if scale is None else widen(convert(widen(grad) / widen(scale, grad.dtype), grad.dtype))
+
+
+def _unless_overflowed(found_inf: Array | None, old: list[Array], new: list[Array]) -> list[Array]:
+    new = [convert(value, before.dtype) for before, value in zip(old, new)]
+    return new if found_inf is None else [jnp.where(found_inf.reshape(()) == 1, *pair) for pair in zip(old, new)]
+
+
+def _adam(names: str, decoupled_decay: bool) -> None:
+    @lowers(names, foreach=True, runtime=["lr", "beta1", "beta2", "weight_decay", "eps"])
+    def step(op: Op, *arguments: Any) -> list[Array]:
+        params, grads, averages, squares, largest_squares, steps = arguments[:6]
+        lr, beta1, beta2, decay, eps, amsgrad, maximize, scale, found_inf = arguments[6:]
+        dtype = opmath(params[0].dtype)
+        param, unscaled = widen(params[0]), _unscaled(grads[0], scale)
+        grad = -unscaled if maximize else unscaled
+        if decoupled_decay:
+            param = param * convert(1 - lr * decay, dtype)
+        else:
+            grad = grad + jnp.where(decay == 0, 0, param * convert(decay, dtype))
+        average = widen(averages[0]) + convert(1 - beta1, dtype) * (grad - widen(averages[0]))
+        square = convert(beta2, dtype) * widen(squares[0]) + convert(1 - beta2, dtype) * grad * grad
+        largest = jnp.maximum(widen(largest_squares[0]), square) if amsgrad else square
+        count = convert(steps[0], beta1.dtype).reshape(())
+        denominator = lax.sqrt(largest) / convert(lax.sqrt(1 - beta2**count), dtype) + convert(eps, dtype)
+        param = param - convert(lr / (1 - beta1**count), dtype) * average / denominator
+        old = [*params, *grads, *averages, *squares, *largest_squares]
+        return _unless_overflowed(found_inf, old, [param, unscaled, average, square, largest])
+
+
+_adam("_fused_adam_ _fused_adam_.tensor_lr", decoupled_decay=False)
+_adam("_fused_adamw_ _fused_adamw_.tensor_lr", decoupled_decay=True)
+
+
+@lowers("_fused_sgd_ _fused_sgd_.tensor_lr", foreach=True, runtime=["lr", "weight_decay", "momentum", "dampening"])
+def sgd(op: Op, params: list[Array], grads: list[Array], velocities: list[Array], *options: Any) -> list[Array]:
+    decay, momentum, lr, dampening = (widen(option, params[0].dtype) for option in options[:4])
+    nesterov, maximize, is_first_step, scale, found_inf = options[4:]
+    param, unscaled = widen(params[0]), _unscaled(grads[0], scale)
+    velocity = grad = (-unscaled if maximize else unscaled) + jnp.where(decay == 0, 0, param * decay)
+    if velocities:
+        velocity = grad if is_first_step else momentum * widen(velocities[0]) + (1 - dampening) * grad
+        grad = grad + momentum * velocity if nesterov else velocity
+    return _unless_overflowed(found_inf, [*params, *grads, *velocities], [param - lr * grad, unscaled, velocity])
+
+
+@lowers("_amp_foreach_non_finite_check_and_unscale_", foreach=True)
+def unscale(op: Op, grads: list[Array], found_inf: Array, inverse_scale: Array) -> list[Array]:
+    grad = widen(grads[0])
+    unscaled = convert(grad * convert(inverse_scale, grad.dtype).reshape(()), op.dtype)
+    return [unscaled, jnp.where(jnp.isfinite(grad).all(), found_inf, 1)]
+
+
+@lowers("_amp_update_scale_")
+def update_scale(
+    op: Op, scale: Array, successes: Array, found_inf: Array, growth: float, backoff: float, interval: int
+) -> list[Array]:
+    overflowed, due = found_inf.reshape(()) != 0, successes.reshape(()) + 1 == interval
+    grown = jnp.where(due & jnp.isfinite(scale * growth), scale * growth, scale)
+    return [jnp.where(overflowed, scale * backoff, grown), jnp.where(overflowed | due, 0, successes + 1)]

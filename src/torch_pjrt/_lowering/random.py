@@ -1,0 +1,163 @@
+"""Random sampling. A call's numbers depend only on the generator's seed and offset."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.dtypes import FLOAT32, convert, is_inexact, opmath, widen
+from torch_pjrt._lowering.table import lowers
+
+
+def _sampling_dtype(op: Op) -> np.dtype:
+    return opmath(op.dtype) if is_inexact(op.dtype) else np.dtype(np.float64)
+
+
+def _uniform(op: Op, dtype: np.dtype, shape: tuple[int, ...] | None = None) -> Array:
+    """In [0, 1)."""
+    return jax.random.uniform(op.key(), op.shape if shape is None else shape, dtype)
+
+
+def _exponential(op: Op, dtype: np.dtype, shape: tuple[int, ...] | None = None) -> Array:
+    """Never zero, as callers divide by it."""
+    return -lax.log1p(-jnp.maximum(_uniform(op, dtype, shape), np.finfo(dtype).eps / 2))
+
+
+def _normal(op: Op, dtype: np.dtype) -> Array:
+    return jax.random.normal(op.key(), op.shape, dtype)
+
+
+def _fills(name: str, parameters: str, sample: Callable[..., Array]) -> None:
+    """An in-place op that fills its tensor from a distribution with these Python parameters."""
+
+    @lowers(name, overwrites=True, runtime=parameters.split())
+    def lower(op: Op, _target: None, *arguments: Any) -> Array:
+        dtype = _sampling_dtype(op)
+        return convert(sample(op, dtype, *(convert(value, dtype) for value in arguments[:-1])), op.dtype)
+
+
+_fills("normal_", "mean std", lambda op, dtype, mean, std: mean + std * _normal(op, dtype))
+_fills("log_normal_", "mean std", lambda op, dtype, mean, std: lax.exp(mean + std * _normal(op, dtype)))
+_fills("exponential_", "lambd", lambda op, dtype, rate: _exponential(op, dtype) / rate)
+_fills("geometric_", "p", lambda op, dtype, p: lax.ceil(_exponential(op, dtype) / -lax.log1p(-p)))
+_fills("cauchy_", "median sigma", lambda op, dtype, m, sigma: m + sigma * jax.random.cauchy(op.key(), op.shape, dtype))
+
+
+@lowers("uniform_", overwrites=True)
+def uniform(op: Op, _target: None, low: float, high: float, _generator: None) -> Array:
+    if op.dtype.kind == "c":
+        parts = low + (high - low) * _uniform(op, np.finfo(op.dtype).dtype, (2, *op.shape))
+        return lax.complex(parts[0], parts[1])
+    sample = convert(low + (high - low) * _uniform(op, opmath(op.dtype)), op.dtype)
+    return jnp.where(sample == convert(high, op.dtype), convert(low, op.dtype), sample)  # rounding can reach it
+
+
+@lowers("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor", runtime=["mean", "std"])
+def normal(op: Op, mean: Array, std: Array, _generator: None) -> Array:
+    op.require(std.real >= 0, RuntimeError, "normal expects all elements of std >= 0.0")
+    return convert(widen(mean, op.dtype) + widen(std, op.dtype) * _normal(op, opmath(op.dtype)), op.dtype)
+
+
+@lowers("bernoulli_.float", overwrites=True, runtime=["p"])
+def bernoulli(op: Op, _target: None, p: Array, _generator: None = None) -> Array:
+    dtype = op.dtype if op.dtype == np.float64 else FLOAT32
+    return convert(_uniform(op, dtype) < convert(p, dtype), op.dtype)
+
+
+@lowers("bernoulli_.Tensor", overwrites=True)
+def bernoulli_of_each(op: Op, _target: None, p: Array, _generator: None) -> Array:
+    op.require((p >= 0) & (p <= 1), RuntimeError, "expected all probabilities to lie between 0 and 1")
+    return bernoulli(op, None, p)
+
+
+@lowers("native_dropout", runtime=["p"])
+def dropout(op: Op, x: Array, p: Array, train: bool | None) -> tuple[Array, Array]:
+    if train is False:
+        return x, jnp.ones(x.shape, bool)
+    kept = _uniform(op, FLOAT32) < convert(1 - p, FLOAT32)
+    return dropout_backward(op, x, kept, jnp.where(p == 1, 0, 1 / (1 - p))), kept
+
+
+@lowers("native_dropout_backward", runtime=["scale"])
+def dropout_backward(op: Op, grad: Array, kept: Array, scale: Array) -> Array:
+    return convert(widen(grad) * widen(kept, op.dtype) * widen(scale, op.dtype), op.dtype)
+
+
+def _integers(op: Op, low: Any, high: Any) -> Array:
+    """From `low` up to `high`, or without one up to the last of the integers that the dtype holds exactly."""
+    if high is None and is_inexact(op.dtype):
+        high = 2 ** (jnp.finfo(op.dtype).nmant + 1) + 1
+    elif high is None:
+        high = 2 if op.dtype == bool else np.iinfo(op.dtype).max + 1
+    low, high = (np.uint64(n % 2**64) if isinstance(n, int) else n.astype(np.uint64) for n in (low, high))
+    bits, span = jax.random.bits(op.key(), op.shape, np.uint64), jnp.subtract(high, low)
+    return convert((jnp.where(span == 0, bits, bits % span) + low).astype(np.int64), op.dtype)
+
+
+lowers("random_", overwrites=True)(lambda op, _, _generator: _integers(op, 0, None))
+lowers("random_.to", overwrites=True)(lambda op, _, high, _generator: _integers(op, 0, high))
+lowers("random_.from", overwrites=True)(lambda op, _, low, high, _generator: _integers(op, low, high))
+
+
+@lowers("randperm.generator_out")
+def randperm(op: Op, n: int, _generator: None) -> Array:
+    return convert(jax.random.permutation(op.key(), n), op.dtype).reshape(op.shape)
+
+
+@lowers("multinomial")
+def multinomial(op: Op, weights: Array, count: int, replacement: bool, _generator: None) -> Array:
+    weights = widen(weights)
+    holds = jnp.isfinite(weights) & (weights >= 0)
+    op.require(holds, RuntimeError, "probability tensor contains either `inf`, `nan` or element < 0")
+    op.require(weights.sum(-1) > 0, RuntimeError, "invalid multinomial distribution (sum of probabilities <= 0)")
+    if count == 1 or not replacement:  # the first to finish a race of exponential clocks
+        speeds = lax.log(weights) - lax.log(_exponential(op, weights.dtype, weights.shape))
+        return speeds.argmax(-1, keepdims=True) if count == 1 else lax.top_k(speeds, count)[1].astype(np.int64)
+    rows = math.prod(weights.shape[:-1])
+    totals = jnp.cumsum(weights.astype(np.float64), -1).reshape(rows, weights.shape[-1])
+    points = (1 - _uniform(op, totals.dtype, (rows, count))) * totals[:, -1:]
+    return jax.vmap(jnp.searchsorted)(totals, points).astype(np.int64).reshape(op.shape)
+
+
+@lowers("poisson")
+def poisson(op: Op, rate: Array, _generator: None) -> Array:
+    op.require(rate >= 0, RuntimeError, "invalid Poisson rate, expected rate to be non-negative")
+    # JAX samples in float32, which loses the spread of a large rate. There the normal limit is close.
+    small_key, large_key = jax.random.split(op.key())
+    rate = convert(rate, np.dtype(np.float64))
+    is_small = rate < 1e4
+    small = jax.random.poisson(small_key, jnp.where(is_small, rate, 0), op.shape)
+    z = jax.random.normal(large_key, op.shape, rate.dtype)
+    return convert(jnp.where(is_small, small, jnp.round(rate + lax.sqrt(rate) * z + (z * z - 1) / 6)), op.dtype)
+
+
+@lowers("binomial")
+def binomial(op: Op, count: Array, p: Array, _generator: None) -> Array:
+    count, p = (convert(x, np.dtype(np.float64)) for x in (count, p))
+    sample = jax.random.binomial(op.key(), jnp.maximum(count, 0), jnp.clip(p, 0, 1), op.shape, np.float64)
+    return convert(sample, op.dtype)
+
+
+@lowers("_standard_gamma")
+def standard_gamma(op: Op, shape: Array, _generator: None) -> Array:
+    sample = jax.random.gamma(op.key(), widen(shape), dtype=opmath(op.dtype))
+    return jnp.maximum(convert(sample, op.dtype), jnp.finfo(op.dtype).tiny)
+
+
+@lowers("_standard_gamma_grad")
+def standard_gamma_grad(op: Op, shape: Array, sample: Array) -> Array:
+    shape, sample = widen(shape), widen(sample)
+    density = lax.exp((shape - 1) * lax.log(sample) - sample - lax.lgamma(shape))
+    return convert(-lax.igamma_grad_a(shape, sample) / density, op.dtype)
+
+
+@lowers("_sample_dirichlet")
+def dirichlet(op: Op, concentration: Array, _generator: None) -> Array:
+    sample = jax.nn.softmax(jax.random.loggamma(op.key(), widen(concentration), dtype=opmath(op.dtype)))
+    limits = jnp.finfo(op.dtype)
+    return jnp.clip(convert(sample, op.dtype), limits.tiny, 1 - limits.epsneg)

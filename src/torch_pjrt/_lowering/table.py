@@ -1,0 +1,77 @@
+"""The table from op names, such as "add.Tensor", to lowerings.
+
+A lowering takes an `Op` and then all of the op's arguments in the schema's order, and returns the
+new values of the arguments that it writes, followed by the op's new tensors (None for an undefined
+one). In-place and out= forms are derived from the functional op's lowering.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Lowering:
+    function: Callable[..., Any]
+    # Arguments that arrive as 0-d arrays, so that a new value needs no new program. "*" is every
+    # Scalar. A number given for a Tensor argument always does. Other numbers are part of the key.
+    runtime: Sequence[str] = ()
+    # Arguments that arrive as Python numbers until they are seen to vary, and then as 0-d arrays.
+    constant: Sequence[str] = ()
+    # It does not read the arguments that it writes, and gets None for them.
+    overwrites: bool = False
+    # From the arguments by name, those that it writes although the schema does not say so.
+    also_writes: Callable[[Mapping[str, Any]], Sequence[str]] = lambda arguments: ()
+    # Neither zeros nor ones are valid input, so the plan comes from fake tensors, not the CPU's kernel.
+    needs_real_data: bool = False
+    # Its runtime numbers decide its results' shapes, so that each call has to be planned.
+    shape_from_numbers: bool = False
+    # It gets lists of one tensor, and is applied to each element of the real lists.
+    foreach: bool = False
+    # Offsets taken from the generator. By default, one for a random op.
+    draws: int | None = None
+
+
+lowerings: dict[str, Lowering] = {}
+# Ops written in terms of other torch ops. None stands for torch's own decomposition.
+decompositions: dict[str, Callable[..., Any] | None] = {}
+
+
+def lowers(names: str, **options: Any) -> Callable[[F], F]:
+    """Register a function for the ops in `names`, which are separated by spaces."""
+
+    def register(function: F) -> F:
+        for name in names.split():
+            assert name not in lowerings, f"{name} has two lowerings"
+            lowerings[name] = Lowering(function, **options)
+        return function
+
+    return register
+
+
+def lowers_each(names: str, single: str) -> None:
+    """Register foreach ops that apply the op `single` to each element of their lists."""
+    lowering = lowerings[single]
+
+    def each(op: Any, *arguments: Any) -> Any:
+        return lowering.function(op, *(a[0] if isinstance(a, list) else a for a in arguments))
+
+    for name in names.split():
+        lowerings[name] = replace(lowering, function=each, foreach=True)
+
+
+def decomposed(names: str) -> None:
+    """Use torch's own decompositions for these ops, where no lowering serves the call."""
+    decompositions.update(dict.fromkeys(names.split()))
+
+
+def decomposes(names: str) -> Callable[[F], F]:
+    """Register torch code, which takes the op's arguments as Python would pass them, as these ops."""
+
+    def register(function: F) -> F:
+        decompositions.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register

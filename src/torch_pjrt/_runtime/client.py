@@ -1,0 +1,70 @@
+"""The PJRT devices, and the JAX settings under which our own JAX code runs."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding, SingleDeviceSharding
+
+from torch_pjrt._runtime.metrics import counts
+
+
+@functools.cache
+def devices() -> tuple[Any, ...]:
+    return tuple(jax.local_devices())
+
+
+@functools.cache
+def platform() -> str:
+    return devices()[0].platform
+
+
+@functools.cache
+def sharding_of(index: int) -> Sharding:
+    return SingleDeviceSharding(devices()[index])
+
+
+@functools.cache
+def device_memory() -> int:
+    """The bytes that one device can hold."""
+    if platform() == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return (devices()[0].memory_stats() or {}).get("bytes_limit", 1 << 60)
+
+
+def total_memory() -> int:
+    """The bytes that one tensor can take, if it is sharded over every device."""
+    return device_memory() * (jax.process_count() if platform() == "cpu" else jax.device_count())
+
+
+@contextlib.contextmanager
+def numerics() -> Iterator[None]:
+    """Pin, for this thread only, each JAX setting that would change what a lowering computes."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.threefry_partitionable(True),
+        jax.disable_jit(False),
+    ):
+        yield
+
+
+def put(array: np.ndarray | jax.Array, sharding: Sharding) -> jax.Array:
+    """Place `array`, which nobody may change afterwards: on the CPU platform the result can alias it."""
+    with jax.enable_x64(True), jax.core.eval_context():
+        return jax.device_put(array, sharding)
+
+
+def count_upload(nbytes: int) -> None:
+    counts.uploads += 1
+    counts.uploaded_bytes += nbytes
+
+
+def count_download(nbytes: int) -> None:
+    counts.downloads += 1
+    counts.downloaded_bytes += nbytes

@@ -1,0 +1,54 @@
+"""Turns a lowered JAX function into an executable."""
+
+import threading
+import time
+from concurrent.futures import Future
+
+import jax
+import torch
+
+from torch_pjrt._runtime import client, options
+from torch_pjrt._runtime.metrics import counts
+
+
+def compile_lowered(lowered: jax.stages.Lowered, user_options: options.Options) -> jax.stages.Compiled:
+    start = time.perf_counter()
+    compiled = _compile_interruptibly(lowered, options.with_defaults(user_options))
+    counts.compiles += 1
+    counts.compile_seconds += time.perf_counter() - start
+    return compiled
+
+
+def _compile_interruptibly(lowered: jax.stages.Lowered, overrides: dict) -> jax.stages.Compiled:
+    """XLA cannot be interrupted, so it works in a thread. Python joins that at exit, or XLA would abort."""
+    result: Future[jax.stages.Compiled] = Future()
+
+    def work() -> None:
+        try:
+            with client.numerics():
+                result.set_result(lowered.compile(overrides))
+        except BaseException as error:
+            result.set_exception(error)
+
+    if threading.main_thread().is_alive():
+        threading.Thread(target=work, name="torch_pjrt compile", daemon=False).start()
+    else:  # Python is exiting, and starts no more threads
+        work()
+    return result.result()
+
+
+def working_bytes(compiled: jax.stages.Compiled) -> tuple[int, int]:
+    """What a run needs on each device: its temporaries, and all of it with the arguments and results."""
+    usage = compiled.memory_analysis()
+    if usage is None:
+        return 0, 0
+    held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
+    return usage.temp_size_in_bytes, usage.temp_size_in_bytes + held
+
+
+def require_fit(needed: int) -> None:
+    """Refuse a program that cannot fit. On the CPU platform, running it gets the process killed."""
+    if needed > client.device_memory():
+        raise torch.OutOfMemoryError(
+            f"xla out of memory: it needs {needed >> 20} MiB, and a device has {client.device_memory() >> 20} MiB."
+        )

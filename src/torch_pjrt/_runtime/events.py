@@ -1,0 +1,28 @@
+"""Tells `explain()` about cuts, compiles, replays and fallbacks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch_pjrt._runtime import source
+
+
+@dataclass(frozen=True)
+class Event:
+    """One thing that cost time. `kind` is "cut", "compile", "recompile", "replay" or "fallback"."""
+
+    kind: str
+    cause: str
+    where: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.cause}, at {self.where}"
+
+
+listeners: list[Callable[[Event], None]] = []
+
+
+def report(kind: str, cause: str, line: source.Line = None) -> None:
+    if listeners:
+        event = Event(kind, cause, source.describe(line or source.user_line()))
+        for listener in tuple(listeners):
+            listener(event)

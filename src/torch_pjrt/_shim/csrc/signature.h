@@ -1,0 +1,136 @@
+// Splits a call into a key (all that its plan depends on), storages and run-time numbers.
+// _trace/calls.py describes a call in the same order when it makes the plan.
+#pragma once
+
+#include <ATen/Context.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/ivalue.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "allocator.h"
+
+namespace torch_pjrt {
+
+struct Location {
+  int64_t serial, storage_nbytes, offset;
+  bool spans_storage;
+};
+
+inline Location locate(const at::Tensor& tensor) {
+  const auto [block, skipped] = Allocator::instance().find(tensor.storage().data());
+  const int64_t itemsize = tensor.itemsize();
+  if (tensor.numel() == 0) return {block.serial, block.nbytes, 0, true};
+  int64_t extent = 1;
+  for (int64_t d = 0; d < tensor.dim(); d++) extent += (tensor.size(d) - 1) * tensor.stride(d);
+  const int64_t offset = tensor.storage_offset() + skipped / itemsize;
+  TORCH_CHECK(skipped % itemsize == 0 && (offset + extent) * itemsize <= block.nbytes, "A tensor of size ",
+              tensor.sizes(), " does not fit its storage of ", block.nbytes, " bytes.");
+  return {block.serial, block.nbytes, offset, extent * itemsize == block.nbytes};
+}
+
+class Signature {
+ public:
+  std::string key;
+  c10::SmallVector<int64_t, 8> storages;
+  c10::SmallVector<c10::Scalar, 4> numbers;
+  std::optional<at::Generator> generator;
+
+  // Bit i of `runtime_mask` says that argument i's numbers are passed to the program as it runs.
+  Signature(int64_t operator_id, uint64_t runtime_mask, bool mutates, c10::ArrayRef<c10::IValue> arguments) {
+    key.reserve(256);
+    put(operator_id);
+    put(c10::get_default_dtype_as_scalartype());
+    put(at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL));
+    for (size_t i = 0; i < arguments.size(); i++) add(arguments[i], runtime_mask >> i & 1);
+    if (mutates) put_overlaps(arguments);
+  }
+
+ private:
+  template <class T>
+  void put(T value) {
+    key.append(reinterpret_cast<const char*>(&value), sizeof(T));
+  }
+
+  void add(const c10::IValue& value, bool runtime) {
+    if (value.isTensor()) {
+      add_tensor(value.toTensor(), runtime);
+    } else if (value.isScalar()) {
+      add_number(value.toScalar(), runtime);
+    } else if (value.isList()) {
+      put('[');
+      for (const auto& item : value.toListRef()) add(item, runtime);
+      put(']');
+    } else if (value.isString()) {
+      put('s');
+      key.append(value.toStringRef()).push_back('\0');
+    } else if (value.isDevice()) {
+      put('d');
+      put(value.toDevice().type());
+      put(value.toDevice().has_index() ? value.toDevice().index() : current_device);
+    } else {
+      if (value.isGenerator()) generator = value.toGenerator();
+      put('-');
+    }
+  }
+
+  void add_tensor(const at::Tensor& tensor, bool runtime) {
+    if (!tensor.defined()) return put('-');
+    put('t');
+    put(tensor.device().type());
+    put(tensor.device().index());
+    put(tensor.scalar_type());
+    put(int8_t(tensor.dim()));
+    for (const auto size : tensor.sizes()) put(size);
+    if (tensor.is_xla()) {
+      for (const auto stride : tensor.strides()) put(stride);
+      put(int8_t(tensor.is_conj() + 2 * tensor.is_neg()));
+      const auto location = locate(tensor);
+      put(location.storage_nbytes);
+      storages.push_back(location.serial);
+      if (!location.spans_storage) numbers.emplace_back(location.offset);
+    } else if (tensor.is_cpu() && tensor.dim() == 0) {
+      put(tensor.unsafeGetTensorImpl()->is_wrapped_number());
+      add_number(tensor.item(), runtime);
+    }
+  }
+
+  void add_number(const c10::Scalar& number, bool runtime) {
+    put(number.type());
+    if (runtime) {
+      numbers.push_back(number);
+      put(range_of(number.isComplex() ? std::abs(number.toComplexDouble()) : number.toDouble()));
+    } else if (number.isIntegral(true) && number.type() != at::kUInt64) {
+      put(number.toLong());
+    } else {
+      put(number.toComplexDouble());
+    }
+  }
+
+  // A plan is checked against one value only. Torch's checks of a value (its sign, whether it is
+  // a probability, whether it fits a dtype) all change their answer at one of these bounds.
+  static int8_t range_of(double value) {
+    constexpr double inf = std::numeric_limits<double>::infinity();
+    constexpr double f32 = std::numeric_limits<float>::max(), bf16 = 0x1.fep127;
+    static constexpr double bounds[] = {-inf, -f32, -bf16, -0x1p63, -0x1p31, -65504, -32768, -255, -128, 0, 1,
+                                        127, 255, 32767, 65504, 0x1p31 - 1, 0x1p63, bf16, f32, inf};
+    if (std::isnan(value)) return -1;
+    const auto* bound = std::lower_bound(std::begin(bounds), std::end(bounds), value);
+    return 2 * (bound - bounds) + (*bound == value);
+  }
+
+  // The CPU rejects some writes that overlap an input, so overlaps need a plan of their own.
+  void put_overlaps(c10::ArrayRef<c10::IValue> arguments) {
+    const auto on_device = [](const c10::IValue& v) { return v.isTensor() && v.toTensor().defined() && v.toTensor().is_xla(); };
+    for (size_t i = 0; i < arguments.size(); i++) {
+      for (size_t j = 0; j < i && on_device(arguments[i]); j++) {
+        if (!on_device(arguments[j])) continue;
+        const auto &a = arguments[i].toTensor(), &b = arguments[j].toTensor();
+        put(a.is_alias_of(b) ? at::get_overlap_status(a, b) : at::MemOverlapStatus::No);
+      }
+    }
+  }
+};
+
+}  // namespace torch_pjrt
