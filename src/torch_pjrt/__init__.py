@@ -2,6 +2,7 @@
 
 import torch as _torch
 
+from torch_pjrt._compat import libraries as _libraries
 from torch_pjrt._device import install as _install
 from torch_pjrt._device import module as _module
 from torch_pjrt._runtime import settings as _settings  # noqa: F401 (a bad variable fails the import)
@@ -10,6 +11,7 @@ from torch_pjrt._runtime.metrics import metrics, reset_metrics
 __all__ = ["device", "metrics", "reset_metrics", "sync"]
 
 _install.install()
+_libraries.install()
 
 
 def device(index: int | None = None) -> _torch.device:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_pjrt import _lowering
-from torch_pjrt._device import decomposing, dynamic_shapes, fallback, steps, transfer  # noqa: F401 (they add handlers)
+from torch_pjrt._device import decomposing, dynamic_shapes, fallback, functions, steps, transfer  # noqa: F401 (they add handlers)
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.handlers import Handler, handlers
 from torch_pjrt._lowering.context import Unsupported
@@ -31,6 +31,7 @@ class Route:
     decomposes: bool = False
     functional: Operator | None = None  # whose lowering or decomposition this form of an op uses
     runtime: frozenset[int] = frozenset()
+    plan: Callable[[Call], planner.Planned] | None = None  # in place of a lowering
 
 
 _routes: list[Route] = []
@@ -48,10 +49,11 @@ def connect() -> None:
     for base in sorted(bases | in_place):
         for operator in operators.forms_of(f"aten::{base}"):
             if route := _route_for(operator):
-                add_route(route)
+                _add_route(route)
+    _add_route(Route(functions.APPLY, runtime=functions.RUNTIME, plan=functions.plan))
 
 
-def add_route(route: Route) -> None:
+def _add_route(route: Route) -> None:
     _routes.append(route)
     mask = sum(1 << position for position in route.runtime)
     native.route(route.operator.namespace, route.operator.short_name, len(_routes) - 1, mask)
@@ -117,6 +119,8 @@ def _decide(route: Route, arguments: list[Any]) -> Answer:
 
 def _plan(route: Route, arguments: list[Any]) -> planner.Planned:
     call = Call(route.operator, arguments, route.runtime)
+    if route.plan is not None:
+        return route.plan(call)
     if route.lowering is not None:
         try:
             return planner.plan_call(call, route.lowering, route.functional)

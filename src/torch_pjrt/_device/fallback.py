@@ -54,8 +54,8 @@ def _refuse_unservable(operator: Operator, arguments: Sequence[Any]) -> None:
         raise NotImplementedError(
             f"{operator.name}: this process group cannot take xla tensors. Use the backend 'xla', or CPU tensors."
         )
-    if operator.returns_view:
-        raise NotImplementedError(f"{operator.name} returns a view, which the CPU cannot make for an xla tensor.")
+    if operator.returns_view or torch.Tag.inplace_view in operator.overload.tags:
+        raise NotImplementedError(f"{operator.name} makes a view, which the CPU cannot make for an xla tensor.")
     if "sparse" in operator.base or "quantize" in operator.base.replace("fake_quantize", ""):
         raise NotImplementedError(f"{operator.name}: the xla device has no sparse or quantized tensors.")
 

@@ -113,3 +113,8 @@ def vector_norm(op: Op, x: Array, order: float, dims: Dims = None, *_: Any) -> A
     else:
         norm = (size**order).sum(axes) ** (1 / order)
     return convert(norm, op.dtype).reshape(op.shape)
+
+
+@lowers("norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype")
+def norm(op: Op, x: Array, order: float | None, dims: Dims, *_: Any) -> Array:
+    return vector_norm(op, x, 2 if order is None else order, dims)

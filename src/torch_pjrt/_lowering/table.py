@@ -32,6 +32,8 @@ class Lowering:
     foreach: bool = False
     # Offsets taken from the generator. By default, one for a random op.
     draws: int | None = None
+    # What errors and profiles call it, if not by the op's name.
+    label: str | None = None
 
 
 lowerings: dict[str, Lowering] = {}

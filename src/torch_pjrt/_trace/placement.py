@@ -46,7 +46,7 @@ def _retype_bytes(job: Job, sources: set[int]) -> None:
             if operands[position] in sources:
                 sources.remove(operands[position])
                 value = job.inputs[~operands[position]]
-                if view.storage_nbytes % view.dtype.itemsize == 0 and view.array_dtype != bool:
+                if view.storage_nbytes % view.dtype.itemsize == 0 and view.array_dtype != np.bool_:
                     typed = value.array.reshape(-1).view(view.array_dtype)
                     value.array = typed.reshape(view.memory_shape) if view.is_whole else typed
                     value.kind = Kind.of(value.array, value.kind.sharding)

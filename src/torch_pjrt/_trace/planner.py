@@ -97,6 +97,23 @@ def _plan_op(call: Call, lowering: Lowering, functional: Operator | None) -> Pla
         if [tuple(tensor.shape) for tensor in tensors_in(computed)] != [spec and spec.shape for spec in results]:
             raise Unsupported("its results have other shapes than the functional op's")
         results = [Spec(tuple(tensor.shape), dtypes.to_numpy(tensor.dtype)) for tensor in tensors_in(computed)]
+    return Planned(_intern(call, lowering, written, new, results, _promoted(outcome.arguments)), returns)
+
+
+def plan_function(call: Call, lowering: Lowering, views: Sequence[View]) -> Planned:
+    """For an op that writes nothing and returns one list of tensors, whose layouts the caller knows."""
+    return Planned(_intern(call, lowering, (), views, [_spec(view) for view in views], None), [list(views)])
+
+
+def _intern(
+    call: Call,
+    lowering: Lowering,
+    written: tuple[int, ...],
+    new: Sequence[View | None],
+    results: Sequence[Spec | None],
+    promoted: np.dtype | None,
+) -> OpPlan:
+    operator = call.operator
     constant_slots = tuple(
         slot
         for slot, (position, _) in enumerate(call.slot_origins)
@@ -109,24 +126,21 @@ def _plan_op(call: Call, lowering: Lowering, functional: Operator | None) -> Pla
         lowering=lowering,
         device=call.device,
         template=call.template,
-        inputs=inputs,
+        inputs=len(call.arguments) - len(operator.outs),
         slots=slots + (_STREAM_SLOTS if draws else ()),
         constant_slots=constant_slots,
         written=written,
         overwritten=call.operands_at(operator.written if lowering.overwrites else operator.outs),
         fresh=tuple(view for view in new if view is not None),
         results=tuple(results),
-        promoted=_promoted(outcome.arguments),
+        promoted=promoted,
         precision=_matmul_precision(),
         draws=draws,
     )
-    return Planned(intern_op(signature, [_number_at(call, origin) for origin in call.slot_origins]), returns)
 
-
-def intern_op(signature: Signature, numbers: list[Any]) -> OpPlan:
     def make() -> OpPlan:
         plan = OpPlan(signature)
-        plan.try_out(numbers + [0, 0] * bool(signature.draws))
+        plan.try_out([_number_at(call, origin) for origin in call.slot_origins] + [0, 0] * bool(draws))
         return plan
 
     return _interned(signature, make)
@@ -169,9 +183,14 @@ def _fresh_views(returned: Any) -> View | list[Any] | None:
         return None
     if not isinstance(returned, torch.Tensor) or returned.layout != torch.strided:
         raise Unsupported("it returns something other than dense tensors")
-    view = View.fresh(tuple(returned.shape), returned.stride(), returned.dtype)
+    return dense_like(returned)
+
+
+def dense_like(tensor: torch.Tensor) -> View:
+    """A new tensor's view, with this one's strides unless they overlap or leave gaps."""
+    view = View.fresh(tuple(tensor.shape), tensor.stride(), tensor.dtype)
     if view.numel and (not view.is_whole or view.extent != view.numel):
-        return View.fresh(view.sizes, torch.empty_like(returned, device="meta").stride(), view.dtype)
+        return View.fresh(view.sizes, torch.empty_like(tensor, device="meta").stride(), view.dtype)
     return view
 
 

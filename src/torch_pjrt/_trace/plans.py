@@ -1,5 +1,6 @@
 """The two kinds of plan: one lowered op, and a foreach op made of one for each list element."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,7 +50,7 @@ class _Computed:
 class OpPlan(Plan):
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
-        self.name, self.device = signature.operator.name, signature.device
+        self.name, self.device = signature.lowering.label or signature.operator.name, signature.device
         self.slots, self.written, self.draws = signature.slots, signature.written, signature.draws
         self.outputs = len(signature.written) + len(signature.fresh)
         self.operands: list[Operand] = [leaf for leaf in leaves(signature.template) if isinstance(leaf, Operand)]
@@ -59,7 +60,7 @@ class OpPlan(Plan):
             return self._lower(*arguments)
 
         # As a jitted function it is traced and lowered once, however many layers repeat it.
-        compute.__name__ = signature.operator.base.strip("_")
+        compute.__name__ = re.sub(r"\W", "_", self.name.removeprefix("aten::"))
         self._compute = jax.jit(compute, static_argnums=0)
 
     def __str__(self) -> str:

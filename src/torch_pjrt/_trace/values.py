@@ -2,7 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ class Kind:
     """The shape, dtype and sharding of an array. Interned, so that program keys hash it by identity."""
 
     __slots__ = ("__weakref__", "dtype", "shape", "sharding")
-    _known: "weakref.WeakValueDictionary[tuple, Kind]" = weakref.WeakValueDictionary()
+    _known: ClassVar[weakref.WeakValueDictionary[tuple, "Kind"]] = weakref.WeakValueDictionary()
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding | None) -> None:
         self.shape, self.dtype, self.sharding = shape, dtype, sharding

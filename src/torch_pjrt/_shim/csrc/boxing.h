@@ -7,7 +7,10 @@
 
 #include "device.h"
 
-// From torch/csrc/jit/python/pybind_utils.h, which would double the time of this build.
+// From torch's Exceptions.h and pybind_utils.h, which would double the time of this build.
+namespace torch {
+void translate_exception_to_python(const std::exception_ptr& error);
+}
 namespace torch::jit {
 pybind11::object toPyObject(c10::IValue value);
 c10::IValue toIValue(pybind11::handle object, const c10::TypePtr& type, std::optional<int32_t> length);

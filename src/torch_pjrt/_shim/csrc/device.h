@@ -2,7 +2,7 @@
 #pragma once
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <torch/csrc/Exceptions.h>
+#include <pybind11/pybind11.h>
 
 #include <atomic>
 

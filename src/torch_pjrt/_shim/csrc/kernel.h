@@ -122,6 +122,11 @@ class Kernel final : public c10::OperatorKernel {
 
 inline void fallback(const c10::OperatorHandle& op, c10::Stack* stack) {
   require_started();
+  // torch keeps these composites from backends called XLA, on the ground that they have no views.
+  constexpr auto composite = c10::DispatchKey::CompositeExplicitAutogradNonFunctional;
+  if (op.hasKernelForDispatchKey(composite) && !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    return op.callBoxedForDispatchKey(composite, *stack);
+  }
   const auto& schema = op.schema();
   const auto arguments = torch::jit::pop(*stack, schema.arguments().size());
   py::gil_scoped_acquire gil;

@@ -95,7 +95,7 @@ static void bind_kernel(py::module_& m) {
     fallback_callback = fallback.release();
   });
   m.def("route", &route);
-  m.def("call_operator", torch::wrap_pybind_function(&call_operator));
+  m.def("call_operator", &call_operator);
 }
 
 }  // namespace torch_pjrt
