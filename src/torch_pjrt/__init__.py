@@ -1,16 +1,45 @@
 """PyTorch's `xla` device on any PJRT plugin. Import this package, then use `tensor.to("xla")`."""
 
+import importlib as _importlib
+import typing as _typing
+
 import torch as _torch
 
 from torch_pjrt._compat import libraries as _libraries
+from torch_pjrt._compiler import registration as _compile_registration
+from torch_pjrt._compiler.explanations import explain
 from torch_pjrt._device import install as _install
 from torch_pjrt._device import module as _module
 from torch_pjrt._runtime import settings as _settings  # noqa: F401 (a bad variable fails the import)
 from torch_pjrt._runtime.metrics import metrics, reset_metrics
 
-__all__ = ["device", "metrics", "reset_metrics", "sync"]
+if _typing.TYPE_CHECKING:
+    from torch_pjrt._compiler.exporting import export, stablehlo
+    from torch_pjrt._compiler.regions import compile, get_custom_compile_options, set_custom_compile_options
+
+# These need JAX, which is imported only when one of them, or the device, is first used.
+_LAZY_FUNCTIONS = {
+    "_compiler.regions": ["compile", "get_custom_compile_options", "set_custom_compile_options"],
+    "_compiler.exporting": ["export", "stablehlo"],
+    "_kernels.public": ["call_jax", "call_torch", "from_jax", "jax_op", "to_jax"],
+}
+_LAZY_MODULES = ["compat", "overrides", "spmd"]
+
+__all__ = [
+    "compile",
+    "device",
+    "explain",
+    "export",
+    "get_custom_compile_options",
+    "metrics",
+    "reset_metrics",
+    "set_custom_compile_options",
+    "stablehlo",
+    "sync",
+]
 
 _install.install()
+_compile_registration.install()
 _libraries.install()
 
 
@@ -22,3 +51,17 @@ def device(index: int | None = None) -> _torch.device:
 def sync(wait: bool = False) -> None:
     """Start all pending work. With `wait`, return only when it is done. No program needs this to be correct."""
     _module._sync("torch_pjrt.sync() was called", wait)
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _LAZY_MODULES:
+        return _importlib.import_module(f"{__name__}.{name}")
+    for module, names in _LAZY_FUNCTIONS.items():
+        if name in names:
+            globals()[name] = getattr(_importlib.import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

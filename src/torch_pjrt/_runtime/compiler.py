@@ -6,16 +6,28 @@ from concurrent.futures import Future
 
 import jax
 import torch
+from jax.sharding import NamedSharding, Sharding
 
-from torch_pjrt._runtime import client, options
+from torch_pjrt._runtime import client, disk_cache, options
 from torch_pjrt._runtime.metrics import counts
 
 
-def compile_lowered(lowered: jax.stages.Lowered, user_options: options.Options) -> jax.stages.Compiled:
+def compile_lowered(lowered: jax.stages.Lowered, user_options: options.Options, where: Sharding) -> jax.stages.Compiled:
+    """`where` is any sharding over the devices that the program runs on."""
+    overrides = options.with_defaults(user_options)
+    devices = list(where.mesh.devices.flat if isinstance(where, NamedSharding) else where.device_set)
+    entry = disk_cache.entry_for(lowered, overrides, devices)
+    with client.numerics():
+        compiled = disk_cache.load(entry, devices) if entry else None
+    if compiled is not None:
+        counts.disk_hits += 1
+        return compiled
     start = time.perf_counter()
-    compiled = _compile_interruptibly(lowered, options.with_defaults(user_options))
+    compiled = _compile_interruptibly(lowered, overrides)
     counts.compiles += 1
     counts.compile_seconds += time.perf_counter() - start
+    if entry:
+        disk_cache.store(entry, compiled)
     return compiled
 
 

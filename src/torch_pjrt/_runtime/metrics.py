@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
+from torch_pjrt._runtime import events, source
+
 
 @dataclass
 class Metrics:
@@ -20,6 +22,11 @@ class Metrics:
 
 
 counts = Metrics()
+
+
+def count_fallback(op_name: str, why: str, line: source.Line = None) -> None:
+    counts.fallbacks[op_name] = counts.fallbacks.get(op_name, 0) + 1
+    events.report("fallback", f"{op_name} ran on the CPU, as {why}", line)
 
 
 def metrics() -> Metrics:

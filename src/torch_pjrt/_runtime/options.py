@@ -1,19 +1,73 @@
 """XLA's compile options: ours, and the user's over them."""
 
-from torch_pjrt._runtime import client
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
 
-Options = tuple[tuple[str, bool | int | float | str], ...]
+import jax
+import numpy as np
 
-_EXACTNESS = {
-    "xla_allow_excess_precision": False,  # or fused bfloat16 ops skip torch's rounding between them
-}
-_BY_PLATFORM = {
-    "cpu": {
-        "xla_cpu_use_fusion_emitters": False,  # compiles a third faster, and runs no slower
-        "xla_cpu_enable_fast_min_max": False,  # or maximum and minimum lose NaN
-    },
-}
+from torch_pjrt._runtime import client, tuning
+
+Setting = bool | int | float | str
+Options = tuple[tuple[str, Setting], ...]
+
+_EXACTNESS = {"xla_allow_excess_precision": False}  # or fused bfloat16 ops skip torch's rounding between them
 
 
-def with_defaults(options: Options) -> dict[str, bool | int | float | str]:
-    return {**_EXACTNESS, **_BY_PLATFORM.get(client.platform(), {}), **dict(options)}
+def with_defaults(options: Options) -> dict[str, Setting]:
+    return {**_defaults(), **dict(options)}
+
+
+@functools.cache
+def _defaults() -> dict[str, Setting]:
+    """XLA drops options from time to time, and refuses those that it does not know."""
+    wanted = {**_EXACTNESS, **tuning.compile_options(client.platform())}
+    if _objection(wanted) is None:
+        return wanted
+    return {name: value for name, value in wanted.items() if _objection({name: value}) is None}
+
+
+def validated(options: Mapping[str, Setting]) -> Options:
+    """`options` as XLA wants them, in a form that can be part of a key. Raises ValueError for a bad one."""
+    if not isinstance(options, Mapping):
+        raise TypeError(f"Compile options must be a dict from names to values, but got {type(options).__name__}.")
+    for name, value in options.items():
+        if not isinstance(name, str) or not isinstance(value, Setting):
+            raise ValueError(
+                f"Compile option {name!r} must be a string with a bool, int, float or str value: {value!r}"
+            )
+    return tuple((name, _accepted_form(name, value)) for name, value in sorted(options.items()))
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _accepted_form(name: str, value: Setting) -> Setting:
+    objection = None
+    for form in _forms(value):
+        if (objection := _objection({name: form})) is None:
+            return form
+    raise ValueError(f"XLA does not accept the compile option {name}={value!r}: {objection}")
+
+
+def _forms(value: Setting) -> Iterator[Setting]:
+    """What a value may mean, for an option whose type only XLA knows."""
+    if isinstance(value, str):
+        if value.lower() in ("true", "false"):
+            yield value.lower() == "true"
+        for number_type in (int, float):
+            with contextlib.suppress(ValueError):
+                yield number_type(value)
+    yield value
+    if type(value) is int:
+        yield float(value)
+
+
+def _objection(options: Mapping[str, Setting]) -> str | None:
+    """Only the plugin knows its options, so it is asked to compile a trivial program with them."""
+    undumped = {"xla_dump_hlo_module_re": "^$"} if any(name.startswith("xla_dump") for name in options) else {}
+    argument = jax.ShapeDtypeStruct((), np.float32, sharding=client.sharding_of(0))
+    try:
+        jax.jit(lambda x: x).lower(argument).compile({**undumped, **options})
+    except (RuntimeError, ValueError, TypeError, OverflowError) as error:
+        return str(error)
+    return None

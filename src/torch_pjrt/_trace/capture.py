@@ -13,6 +13,8 @@ from torch_pjrt._runtime.source import Line
 from torch_pjrt._shim import native
 from torch_pjrt._trace import executor, recorder
 from torch_pjrt._trace.evaluation import Cell, Evaluation, Node
+from torch_pjrt._trace.tape import Tape
+from torch_pjrt._trace.values import Value
 from torch_pjrt._trace.views import View
 
 
@@ -21,6 +23,11 @@ class _Place:
     source: int
     view: View
     offset: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, tape: Tape) -> "_Place":
+        serial, nbytes, offset = native.locate(tensor)
+        return cls(tape[serial], View.of(tensor, nbytes), offset)
 
 
 @dataclass(eq=False)
@@ -46,8 +53,7 @@ class Segment:
         numbers, end, drawn = list(self.numbers), 0, 0
         for plan, _ in self.nodes:
             end += len(plan.slots)
-            if plan.draws:
-                assert op.stream is not None
+            if plan.draws and op.stream is not None:
                 numbers[end - 2 : end] = op.stream[0], op.stream[1] + drawn
                 drawn += plan.draws
         evaluation = Evaluation()
@@ -57,7 +63,7 @@ class Segment:
             op.checks.append(check.within(name))
             op.codes.append(code)
         cells = [*produced, *reversed(inputs)]  # so that ~i finds input i
-        return [place and place.view.read(cells[place.source].array, place.offset) for place in self.results]
+        return [None if p is None else p.view.read(cells[p.source].array, p.offset) for p in self.results]
 
 
 @contextlib.contextmanager
@@ -89,24 +95,35 @@ def capture(
     with private_tapes() as tapes:
         tape = tapes[device]
 
-        def place_of(tensor: torch.Tensor) -> _Place:
-            serial, nbytes, offset = native.locate(tensor)
-            return _Place(tape[serial], View.of(tensor, nbytes), offset)
-
-        places = [place_of(parameter) for parameter in parameters]
+        places = [_Place.of(parameter, tape) for parameter in parameters]
         given = len(tape.inputs)
         returned = function()
-        results = [None if tensor is None else place_of(tensor) for tensor in returned]
+        results = [None if tensor is None else _Place.of(tensor, tape) for tensor in returned]
         if len(tapes) > 1:
             raise recorder.CutInCapture("captured code must stay on one device")
         outer = [each[device] for each in recorder.stack[:-1] if device in each]
         if any(each.is_pending(serial) for each in outer for serial in tape.serials[given:]):
             raise recorder.CutInCapture("captured code reads a tensor from outside that is still pending")
-        if len(tape.inputs) > given:
-            executor.wait()
+        constants = [None] * given + _arrays_of(tape.inputs[given:])
         for value in tape.inputs[given:]:
-            if value.failure is not None:
-                raise value.failure.exception()
             value.pinned = True
-        constants = [None] * given + [value.array for value in tape.inputs[given:]]
     return Segment(tuple(tape.nodes), tape.numbers, tape.lines, constants, places, results), returned
+
+
+def pending_work(tensors: Sequence[torch.Tensor]) -> Segment:
+    """What the live tape would compute for these tensors. Hold the lock for as long as you use it."""
+    live = recorder.stack[-1][tensors[0].device.index]
+    tape = Tape(live.device, live.review_at)
+    tape.update(live)
+    tape.inputs += live.inputs
+    results: list[_Place | None] = [_Place.of(tensor, tape) for tensor in tensors]
+    return Segment(tuple(live.nodes), live.numbers, live.lines, _arrays_of(tape.inputs), [], results)
+
+
+def _arrays_of(values: Sequence[Value]) -> list[Any]:
+    if executor.queue or any(value.array is not None for value in values):
+        executor.wait()
+    for value in values:
+        if value.failure is not None:
+            raise value.failure.exception()
+    return [value.array for value in values]

@@ -52,6 +52,7 @@ class Plan:
     outputs: int  # those, and then its new storages
     draws: int = 0  # random offsets used. If any, the seed and the first offset are its last numbers.
     has_checks: bool = False
+    fingerprint: int  # the same for a plan that is made again
 
     def apply(self, evaluation: "Evaluation", cells: Sequence[Cell], numbers: Sequence[Any]) -> list[Cell]:
         """Update the written cells, and return the new ones."""

@@ -9,19 +9,19 @@ import contextlib
 import signal
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from torch_pjrt._lowering.context import PASSED
-from torch_pjrt._runtime import source
-from torch_pjrt._runtime.metrics import counts
+from torch_pjrt._lowering.context import PASSED, Unsupported
+from torch_pjrt._runtime import events, source
+from torch_pjrt._runtime.metrics import count_fallback, counts
 from torch_pjrt._shim import native
-from torch_pjrt._trace import placement
-from torch_pjrt._trace.jobs import Job
+from torch_pjrt._trace import churn, differences, placement, replay, stable_parts
+from torch_pjrt._trace.jobs import Job, Key
 from torch_pjrt._trace.programs import Program
 from torch_pjrt._trace.values import Failure
 
@@ -36,7 +36,7 @@ class _Flight:
 
 
 queue: deque[Job] = deque()
-programs: OrderedDict[Hashable, Program] = OrderedDict()
+programs: OrderedDict[Key, Program] = OrderedDict()
 _in_flight: dict[int, _Flight] = {}
 _unreported: list[Failure] = []
 
@@ -47,8 +47,19 @@ def run_queue() -> None:
         if job.device in _in_flight:
             _settle(job.device)
             continue
+        placement.place_inputs(job)
+        key = job.key()
+        program = programs.pop(key, None)
+        if program is not None:
+            programs[key] = program  # the programs used longest ago go first
+        elif job.name is None and _avoid_compiling(job):
+            continue
+        needs_compile = program is None or not program.serves(job)
+        if needs_compile:
+            _announce_compile(job, key, program)
         try:
-            program = _program_for(job)
+            if needs_compile or program is None:
+                program = _compile(job, key, program)
             with _sigint_deferred():
                 _launch(job, program)
                 queue.popleft()
@@ -78,14 +89,52 @@ def _report(failure: Failure) -> None:
         _unreported.append(failure)
 
 
-def _program_for(job: Job) -> Program:
-    placement.place_inputs(job)
-    key = (job.nodes, tuple([value.kind for value in job.inputs]), tuple(job.outputs), job.options)
-    program = programs.pop(key, None)
-    if program is None or not program.serves(job):
-        program = Program(job, program)
-        with torch.profiler.record_function("torch_pjrt::compile"):
-            program.compile(job)
+def _replace_first(parts: list[Job]) -> None:
+    with _sigint_deferred():
+        queue.popleft()
+        queue.extendleft(reversed(parts))
+
+
+def _avoid_compiling(job: Job) -> bool:
+    """Split or replay the first job of the queue, which has no program, if that is the better way."""
+    if parts := stable_parts.split_around_stable(job):
+        events.report("cut", "a part of the graph keeps changing, and is run apart from the rest", job.lines[-1])
+        _replace_first(parts)
+        return True
+    served = [replay.serves(plan) for plan, _ in job.nodes]
+    if not (any(served) and replay.can_read(job) and (job.must_replay or churn.should_replay(job))):
+        return False
+    if not all(served):
+        parts = job.split([i for i in range(1, len(served)) if served[i] != served[i - 1]])
+        for part in parts:
+            part.must_replay = True
+        _replace_first(parts)
+        return True
+    try:
+        with torch._C._profiler._RecordFunctionFast("torch_pjrt::replay"):
+            replay.run(job)
+    except Exception:  # such as an index out of range, which XLA's checks confine to what depends on it
+        return False
+    queue.popleft()
+    counts.replays += 1
+    events.report("replay", f"{len(job.nodes)} ops ran on torch's CPU kernels, as their shapes keep changing")
+    return True
+
+
+def _announce_compile(job: Job, key: Key, stale: Program | None) -> None:
+    if events.listeners:
+        change = differences.from_program(job, stale) if stale else differences.from_nearest(job, key, programs)
+        if change is not None:
+            events.report("recompile", *change)
+        else:
+            events.report("compile", f"a new graph of {len(job.nodes)} ops" + (f" in {job.name}" if job.name else ""))
+    churn.note_compile(job)
+
+
+def _compile(job: Job, key: Key, stale: Program | None) -> Program:
+    program = Program(job, stale)
+    with torch._C._profiler._RecordFunctionFast("torch_pjrt::compile"):
+        program.compile(job)
     programs[key] = program
     if len(programs) > MOST_PROGRAMS:
         programs.popitem(last=False)
@@ -170,6 +219,11 @@ def _recover(job: Job, error: Exception) -> None:
         queue.extendleft(reversed(job.split([len(job.nodes) // 2])))
         return
     (plan, sources), line = job.nodes[0], job.lines[0]
+    if isinstance(error, Unsupported) and replay.serves(plan) and replay.can_read(job):  # see planner._intern
+        with contextlib.suppress(Exception):
+            replay.run(job)
+            count_fallback(plan.name, str(error), line)
+            return
     failure = Failure(error_type, f"{plan.name} failed, at {source.describe(line)}: {error}", error)
     _report(failure)
     for output, value in job.outputs.items():

@@ -3,12 +3,21 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_pjrt._runtime.options import Options
 from torch_pjrt._runtime.source import Line
 from torch_pjrt._trace.evaluation import Node
-from torch_pjrt._trace.values import Value
+from torch_pjrt._trace.values import Kind, Value
+
+
+class Key(NamedTuple):
+    """Jobs with equal keys can share a program."""
+
+    nodes: tuple[Node, ...]
+    kinds: tuple[Kind, ...]
+    outputs: tuple[int, ...]
+    options: Options
 
 
 @dataclass(eq=False)
@@ -22,6 +31,12 @@ class Job:
     outputs: dict[int, Value]  # by the number of the node output, in ascending order
     options: Options
     name: str | None = None  # of the compile region that it was recorded in
+    is_part: bool = False  # of a job that was split
+    must_replay: bool = False
+    varying: frozenset[int] = frozenset()  # numbers that are already known to change
+
+    def key(self) -> Key:
+        return Key(self.nodes, tuple([value.kind for value in self.inputs]), tuple(self.outputs), self.options)
 
     def split(self, boundaries: Sequence[int]) -> list["Job"]:
         """Jobs that do the same when run in order. A new one starts at each of `boundaries`."""
@@ -50,6 +65,7 @@ class Job:
                     {source - base: values.setdefault(source, Value()) for source in made},
                     self.options,
                     self.name,
+                    is_part=True,
                 )
             )
         return parts

@@ -11,8 +11,9 @@ from jax import lax
 
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._lowering.context import Spec, Unsupported
-from torch_pjrt._lowering.table import Lowering
+from torch_pjrt._lowering.table import Lowering, lowerings
 from torch_pjrt._shim import native
+from torch_pjrt._trace import churn, replay
 from torch_pjrt._trace.calls import INT64, Call, Origin, leaves, tensors_in
 from torch_pjrt._trace.evaluation import Plan, Slot
 from torch_pjrt._trace.operators import Operator
@@ -22,6 +23,7 @@ from torch_pjrt._trace.views import View
 
 P = TypeVar("P", bound=Plan)
 _plans: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
+_has_checks: dict[Hashable, bool] = {}
 _STREAM_SLOTS = (Slot(INT64, varies=True),) * 2
 
 
@@ -134,13 +136,20 @@ def _intern(
         fresh=tuple(view for view in new if view is not None),
         results=tuple(results),
         promoted=promoted,
-        precision=_matmul_precision(),
+        precision=matmul_precision(),
         draws=draws,
     )
 
     def make() -> OpPlan:
         plan = OpPlan(signature)
-        plan.try_out([_number_at(call, origin) for origin in call.slot_origins] + [0, 0] * bool(draws))
+        # Tracing takes longer than a replay, so then an earlier plan of the op speaks for this one.
+        outline = (operator, lowering, tuple((o.view.dtype, len(o.view.sizes)) for o in call.operands))
+        if churn.is_replaying and outline in _has_checks and replay.serves(plan):
+            plan.has_checks = _has_checks[outline]
+        else:
+            plan.try_out([_number_at(call, origin) for origin in call.slot_origins] + [0, 0] * bool(draws))
+            if lowering in lowerings.values():  # the others are made for one signature
+                _has_checks[outline] = plan.has_checks or _has_checks.get(outline, False)
         return plan
 
     return _interned(signature, make)
@@ -159,7 +168,7 @@ def _plan_foreach(call: Call, lowering: Lowering, functional: Operator | None) -
     operand_at = {origin: index for index, origin in enumerate(call.operand_origins)}
     slot_at = {origin: index for index, origin in enumerate(call.slot_origins)}
     planned: dict[Hashable, Planned] = {}
-    elements, views = [], []
+    elements, views = [], list[Any]()
     for place in range(length):
         arguments = [[a[place]] if position in lists else a for position, a in enumerate(call.arguments)]
         one = Call(operator, arguments, call.runtime)
@@ -216,7 +225,7 @@ def _promoted(arguments: Sequence[Any]) -> np.dtype | None:
         return None
 
 
-def _matmul_precision() -> lax.Precision:
-    # What torch.set_float32_matmul_precision sets; its own getter raises once the newer switches were used.
+def matmul_precision() -> lax.Precision:
+    # What torch.set_float32matmul_precision sets; its own getter raises once the newer switches were used.
     name = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
     return {"tf32": lax.Precision.HIGH, "bf16": lax.Precision.DEFAULT}.get(name, lax.Precision.HIGHEST)

@@ -54,6 +54,7 @@ class OpPlan(Plan):
         self.slots, self.written, self.draws = signature.slots, signature.written, signature.draws
         self.outputs = len(signature.written) + len(signature.fresh)
         self.operands: list[Operand] = [leaf for leaf in leaves(signature.template) if isinstance(leaf, Operand)]
+        self.fingerprint = hash((self.name, signature.template, signature.results))
         self._offset_slots = {operand.offset_slot for operand in self.operands}
 
         def compute(*arguments: Any) -> _Computed:
@@ -115,7 +116,7 @@ class OpPlan(Plan):
 
     def _split(self, arrays: Sequence[Any], numbers: Sequence[Any]) -> tuple[Any, ...]:
         """The jitted function's arguments: the numbers that are compiled in, the arrays, the other numbers."""
-        constants, scalars = [], []
+        constants, scalars = [], list[Any]()
         for index, (slot, number) in enumerate(zip(self.slots, numbers)):
             is_known = isinstance(number, int | float | complex)
             is_constant = is_known and index in self.signature.constant_slots
@@ -172,6 +173,7 @@ class ForeachPlan(Plan):
         self.name, self.device = elements[0].plan.name, elements[0].plan.device
         self.written = tuple(element.operands[i] for element in elements for i in element.plan.written)
         self.outputs = sum(element.plan.outputs for element in elements)
+        self.fingerprint = hash(tuple(element.plan.fingerprint for element in elements))
         self.has_checks = any(element.plan.has_checks for element in elements)
 
     def __str__(self) -> str:

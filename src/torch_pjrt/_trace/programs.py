@@ -25,7 +25,7 @@ class Program:
     def __init__(self, job: Job, previous: "Program | None" = None) -> None:
         """`previous` has the same key, but compiled in a number that changed or reused a live input."""
         slots = [slot for plan, _ in job.nodes for slot in plan.slots]
-        self.constants = {i: job.numbers[i] for i, slot in enumerate(slots) if not slot.varies}
+        self.constants = {i: job.numbers[i] for i, slot in enumerate(slots) if not slot.varies and i not in job.varying}
         if previous is not None:
             self.constants = {i: n for i, n in previous.constants.items() if job.numbers[i] == n}
         vectors = defaultdict(list)
@@ -84,7 +84,7 @@ class Program:
         return lowered
 
     def compile(self, job: Job) -> None:
-        self.executable = compiler.compile_lowered(self.lower(job), job.options)
+        self.executable = compiler.compile_lowered(self.lower(job), job.options, placement.number_sharding(job))
         self.temporary_bytes, needed = compiler.working_bytes(self.executable)
         compiler.require_fit(needed)
 

@@ -58,7 +58,7 @@ def record(plan: Plan, operands: tuple[int, ...], targets: tuple[int, ...], numb
     with lock:
         tape = stack[-1][plan.device]
         if plan is tape.cut_before:
-            _cut_now("a loop has recorded many ops without a read")
+            cut("a loop has recorded many ops without a read")
             tape = stack[-1][plan.device]
         node = (plan, tuple(map(tape.__getitem__, operands)))
         # No calls in these lines: Python raises KeyboardInterrupt only at a call or a loop.
@@ -79,7 +79,7 @@ def _review(tape: Tape) -> None:
     if settings.mode == "eager":
         sync("TORCH_PJRT_MODE is eager", wait=True)
     elif len(tape.nodes) >= limits.MOST_NODES:
-        _cut_now(f"{len(tape.nodes)} ops are pending")
+        cut(f"{len(tape.nodes)} ops are pending")
     else:
         release_dead()
         tape.review_at *= 2
@@ -89,12 +89,14 @@ def _review(tape: Tape) -> None:
 def release_dead() -> None:
     """Forget the storages that torch has freed."""
     freed = native.take_freed()
-    for holder in (contents, *(tape for tapes in stack for tape in tapes.values())):
+    holders: list[dict[int, Any]] = [contents, *(tape for tapes in stack for tape in tapes.values())]
+    for holder in holders if freed else ():
         for serial in holder.keys() & freed:
             del holder[serial]
 
 
-def _cut_now(reason: str) -> None:
+def cut(reason: str) -> None:
+    """Start all pending work. Hold the lock."""
     tapes = stack[-1]
     if tapes.private:
         raise CutInCapture(f"{reason}, but the values of tensors are not known while code is being captured")
@@ -120,7 +122,7 @@ def _cut_now(reason: str) -> None:
 def sync(reason: str, wait: bool = False) -> None:
     """Start all pending work, and raise any failure that has come to light."""
     with lock:
-        _cut_now(reason)
+        cut(reason)
         if wait:
             executor.wait()
         executor.raise_unreported()
@@ -142,7 +144,7 @@ def value_of(serial: int, device: int, reason: str) -> Value:
     tapes = stack[-1]
     may_fail = not tapes.private and policy.automatic_cuts and any(tape.has_checks() for tape in tapes.values())
     if may_fail or is_pending(serial, device) or (tapes.private and serial not in contents):
-        _cut_now(reason)
+        cut(reason)
     executor.wait()
     executor.raise_unreported()
     value = contents.get(serial) or Value()

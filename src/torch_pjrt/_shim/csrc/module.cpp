@@ -94,6 +94,14 @@ static void bind_kernel(py::module_& m) {
     record_callback = record.release();
     fallback_callback = fallback.release();
   });
+  m.def("plainly", [](const py::function& function) {
+    const PlainDispatch plain;
+    return function();
+  });
+  m.def("with_numbers_as_tensors", [](const py::function& call) {
+    const torch::jit::ToIValueAllowNumbersAsTensors wrap_numbers(true);
+    return call();
+  });
   m.def("route", &route);
   m.def("call_operator", &call_operator);
 }

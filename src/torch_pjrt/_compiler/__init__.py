@@ -1,0 +1,1 @@
+"""Control of the compiler: regions, options, torch.compile, explanations and export."""

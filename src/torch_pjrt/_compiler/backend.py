@@ -1,0 +1,157 @@
+"""The torch.compile backend "pjrt".
+
+Each graph from AOTAutograd is captured once, and from then on recorded as a single node. So the
+forward pass, the backward pass and an uncompiled optimizer still end up in one XLA program.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+
+from torch_pjrt._compiler import regions
+from torch_pjrt._device import dispatch
+from torch_pjrt._device.functions import ArrayFunction
+from torch_pjrt._lowering.table import Lowering
+from torch_pjrt._shim import native
+from torch_pjrt._trace import capture, planner, recorder
+from torch_pjrt._trace.views import View
+
+MOST_CAPTURES = 64  # for one graph with dynamic shapes
+aten = torch.ops.aten
+Runner = Callable[[list[Any]], list[Any]]
+
+
+def pjrt(
+    graph: GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: Any = None
+) -> Callable[..., Any]:
+    """`options` are XLA's. `mode` picks among Inductor's strategies, and means nothing here."""
+    region = None if options is None else regions.compile(name="torch.compile", custom_compile_options=options)
+
+    def compile_graph(aten_graph: GraphModule, _inputs: Sequence[Any]) -> Runner:
+        runner: Any = _GraphRunner(aten_graph)
+        runner = runner if region is None else region(runner)
+        runner._boxed_call = True
+        return runner
+
+    return aot_autograd(fw_compiler=compile_graph, keep_inference_input_mutations=False)(graph, example_inputs)
+
+
+class _GraphRunner:
+    def __init__(self, graph: GraphModule) -> None:
+        for node in graph.graph.nodes:
+            # The real strides can differ from the traced ones, and then a view may not exist.
+            if node.target in (aten.view.default, aten._unsafe_view.default):
+                node.target = aten.reshape.default
+        graph.recompile()
+        self.graph = graph
+        self.is_capturable = all(map(_is_capturable, graph.graph.nodes))
+        inputs = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+        self.is_static = all(isinstance(x, torch.Tensor) and all(type(n) is int for n in x.shape) for x in inputs)
+        self.captures: dict[Any, Runner] = {}
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        inputs = list(arguments)
+        arguments.clear()
+        if not self.is_capturable:
+            return self._op_by_op(inputs)
+        shapes = None if self.is_static else tuple([_layout(value) for value in inputs])
+        key = (shapes, dispatch.generation, planner.matmul_precision())
+        runner = self.captures.get(key)
+        if runner is None:
+            if len(self.captures) >= MOST_CAPTURES:
+                del self.captures[next(iter(self.captures))]
+            runner = self.captures[key] = self._capture(inputs)
+        return runner(inputs)
+
+    def _op_by_op(self, inputs: list[Any]) -> list[Any]:
+        return self.graph.forward(*inputs)
+
+    def _capture(self, inputs: list[Any]) -> Runner:
+        positions = [position for position, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
+        if not positions:
+            return self._op_by_op
+        stand_ins = list(inputs)
+        for position in positions:
+            tensor = inputs[position]
+            stand_ins[position] = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+            )
+        owners = {native.locate(stand_ins[position])[0]: position for position in positions}
+        makers: list[Callable[[list[Any], list[torch.Tensor]], Any]] = []
+
+        def run() -> list[torch.Tensor]:
+            return _storages_and_makers(self.graph.forward(*stand_ins), stand_ins, owners, makers)
+
+        try:
+            segment, results = capture.capture(
+                run, [stand_ins[i] for i in positions], inputs[positions[0]].device.index
+            )
+        except recorder.CutInCapture:
+            return self._op_by_op
+        lowering = Lowering(
+            lambda op, _, arrays, __: segment(op, arrays), draws=segment.draws, label="torch.compile graph"
+        )
+        views = [planner.dense_like(result) for result in results]
+        function = ArrayFunction(lambda *_: (lowering, views))
+
+        def runner(inputs: list[Any]) -> list[Any]:
+            made = function([inputs[position] for position in positions])
+            return [make(inputs, made) for make in makers]
+
+        return runner
+
+
+def _layout(value: Any) -> Any:
+    return (value.shape, value.stride()) if isinstance(value, torch.Tensor) else repr(value)
+
+
+def _is_capturable(node: torch.fx.Node) -> bool:
+    """A capture would fix the results of CPU work, and the effects of a custom op's Python code."""
+    if node.op == "get_attr" or node.target is aten.lift_fresh_copy.default:
+        return True
+    values = [value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
+    if any(not value.is_xla or value.is_conj() or value.is_neg() for value in values):
+        return False
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target.namespace in ("aten", "prims")
+    return not isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _storages_and_makers(
+    outputs: Sequence[Any], inputs: list[Any], owners: dict[int, int], makers: list[Any]
+) -> list[torch.Tensor]:
+    """The new storages behind a graph's outputs. `makers` gets how to rebuild each output, with its aliasing."""
+    serials = [native.locate(output)[0] if isinstance(output, torch.Tensor) else None for output in outputs]
+    uses, results, result_of = Counter(serials), list[torch.Tensor](), dict[int, int]()
+    for output, serial in zip(outputs, serials):
+        if serial is None:
+            makers.append(lambda inputs, made, constant=output: constant)
+            continue
+        _, nbytes, offset = native.locate(output)
+        view = View.of(output, nbytes)
+        if serial in owners and output is inputs[owners[serial]]:
+            makers.append(lambda inputs, made, position=owners[serial]: inputs[position])
+        elif serial in owners:
+            makers.append(lambda inputs, made, at=owners[serial], v=view, o=offset: _view_of(inputs[at], v, o))
+        elif uses[serial] == 1 and view == planner.dense_like(output):
+            result_of[serial] = len(results)
+            makers.append(lambda inputs, made, at=result_of[serial]: made[at])
+            results.append(output)
+        else:
+            if serial not in result_of:
+                result_of[serial] = len(results)
+                results.append(output.as_strided((nbytes // output.itemsize,), (1,), 0))
+            makers.append(lambda inputs, made, at=result_of[serial], v=view, o=offset: _view_of(made[at], v, o))
+    return results
+
+
+def _view_of(base: torch.Tensor, view: View, offset: int) -> torch.Tensor:
+    if base.dtype == view.dtype:
+        return base.as_strided(view.sizes, view.strides, base.storage_offset() + offset)
+    start = base.storage_offset() * base.itemsize // view.dtype.itemsize + offset
+    return base.new_empty(0, dtype=view.dtype).set_(base.untyped_storage(), start, view.sizes, view.strides)

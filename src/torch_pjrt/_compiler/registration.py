@@ -1,0 +1,37 @@
+"""Sends a bare torch.compile of xla tensors to our backend, as Inductor has no code generator for them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torch_pjrt._device.patches import wrap
+
+
+def install() -> None:
+    wrap(torch._TorchCompileInductorWrapper, "__call__", _route_by_device)
+    wrap(torch._TorchCompileWrapper, "__init__", _check_options)
+    wrap(
+        torch._subclasses.fake_tensor, "_is_indexed_device_type", lambda original, name: name == "xla" or original(name)
+    )
+
+
+def _route_by_device(
+    original: Callable[..., Any], inductor: Any, graph: Any, inputs: Sequence[Any], **kwargs: Any
+) -> Any:
+    values = pytree.tree_leaves([inputs, [node.meta.get("example_value") for node in graph.graph.nodes]])
+    if not any(isinstance(value, torch.Tensor) and value.device.type == "xla" for value in values):
+        return original(inductor, graph, inputs, **kwargs)
+    from torch_pjrt._compiler.backend import pjrt
+
+    return pjrt(graph, inputs)
+
+
+def _check_options(original: Callable[..., None], wrapper: Any, backend: Any, *args: Any, **kwargs: Any) -> None:
+    """So that a bad option raises ValueError where it is given, not from inside Dynamo at the first call."""
+    original(wrapper, backend, *args, **kwargs)
+    if backend == "pjrt" and "options" in wrapper.kwargs:
+        from torch_pjrt._compiler import regions
+
+        regions.compile(custom_compile_options=wrapper.kwargs["options"])
