@@ -92,7 +92,7 @@ class device:
         native.set_device(self.previous)
 
 
-def get_device_name(device: _Device: TypeAlias = None) -> str:
+def get_device_name(device: _Device = None) -> str:
     index = _index(device)
     from torch_pjrt._runtime import client
 
@@ -108,7 +108,7 @@ def _sync(reason: str, wait: bool) -> None:
         recorder.sync(reason, wait)
 
 
-def synchronize(device: _Device: TypeAlias = None) -> None:
+def synchronize(device: _Device = None) -> None:
     """Run all pending work, on every device, and wait for it."""
     if device is not None:
         _index(device)
@@ -127,11 +127,11 @@ def initial_seed() -> int:
     return native.default_generator(current_device()).initial_seed()
 
 
-def get_rng_state(device: _Device: TypeAlias = "xla") -> torch.Tensor:
+def get_rng_state(device: _Device = "xla") -> torch.Tensor:
     return native.default_generator(_index(device)).get_state()
 
 
-def set_rng_state(new_state: torch.Tensor, device: _Device: TypeAlias = "xla") -> None:
+def set_rng_state(new_state: torch.Tensor, device: _Device = "xla") -> None:
     native.default_generator(_index(device)).set_state(new_state)
 
 
@@ -144,17 +144,17 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
         set_rng_state(state, index)
 
 
-def memory_allocated(device: _Device: TypeAlias = None) -> int:
+def memory_allocated(device: _Device = None) -> int:
     """The bytes in live tensors, whether they are computed yet or not."""
     return native.usage(_index(device))[0]
 
 
-def max_memory_allocated(device: _Device: TypeAlias = None) -> int:
+def max_memory_allocated(device: _Device = None) -> int:
     """The peak of `memory_allocated`, with the temporary buffers of a running program added."""
     return native.usage(_index(device))[1]
 
 
-def reset_peak_memory_stats(device: _Device: TypeAlias = None) -> None:
+def reset_peak_memory_stats(device: _Device = None) -> None:
     native.set_peak(_index(device), memory_allocated(device))
 
 
