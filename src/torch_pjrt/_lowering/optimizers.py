@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_pjrt._lowering import activations, creation, pointwise, reductions  # noqa: F401 (their ops are used)
+from torch_pjrt._lowering import activations, creation, pointwise, reductions, special  # noqa: F401 (their ops are used)
 from torch_pjrt._lowering.context import Op
 from torch_pjrt._lowering.dtypes import convert, opmath, widen
 from torch_pjrt._lowering.table import lowers, lowers_each
@@ -16,9 +16,11 @@ for _name in ["add", "sub", "mul", "div"]:
     )
 for _name in ["addcmul", "addcdiv"]:
     lowers_each(f"_foreach_{_name}.Scalar _foreach_{_name}.ScalarList", _name)
-for _name in ["maximum", "minimum"]:
+for _name in ["maximum", "minimum", "clamp_min", "clamp_max"]:
     lowers_each(f"_foreach_{_name}.Scalar _foreach_{_name}.List _foreach_{_name}.ScalarList", _name)
-for _name in ["abs", "neg", "sign", "sqrt", "rsqrt", "reciprocal", "exp", "log", "sigmoid", "tanh"]:
+_UNARY = """abs acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 max neg
+    reciprocal round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc"""
+for _name in _UNARY.split():
     lowers_each(f"_foreach_{_name}", _name)
 lowers_each("_foreach_lerp.Scalar _foreach_lerp.List _foreach_lerp.ScalarList", "lerp.Scalar")
 lowers_each("_foreach_pow.Scalar _foreach_pow.List _foreach_pow.ScalarList", "pow.Tensor_Scalar")
@@ -29,6 +31,11 @@ lowers_each("_foreach_copy_", "copy_")
 @lowers("_foreach_norm.Scalar", foreach=True)
 def norm_of_each(op: Op, tensors: list[Array], order: float, _dtype: object) -> Array:
     return reductions.vector_norm(op, tensors[0], order)
+
+
+@lowers("_foreach_powsum.Scalar", foreach=True)
+def power_sum_of_each(op: Op, tensors: list[Array], order: float, _dtype: object) -> Array:
+    return reductions.power_sum(op, tensors[0], order)
 
 
 def _unscaled(grad: Array, scale: Array | None) -> Array:
@@ -76,6 +83,19 @@ def sgd(op: Op, params: list[Array], grads: list[Array], velocities: list[Array]
         velocity = grad if is_first_step else momentum * widen(velocities[0]) + (1 - dampening) * grad
         grad = grad + momentum * velocity if nesterov else velocity
     return _unless_overflowed(found_inf, [*params, *grads, *velocities], [param - lr * grad, unscaled, velocity])
+
+
+@lowers("_fused_adagrad_ _fused_adagrad_.tensor_lr", foreach=True, runtime=["lr", "lr_decay", "weight_decay", "eps"])
+def adagrad(op: Op, *arguments: Any) -> list[Array]:
+    params, grads, sums, steps, lr, lr_decay, decay, eps, maximize, scale, found_inf = arguments
+    dtype = opmath(params[0].dtype)
+    param, unscaled = widen(params[0]), _unscaled(grads[0], scale)
+    grad = (-unscaled if maximize else unscaled) + jnp.where(decay == 0, 0, param * convert(decay, dtype))
+    total = widen(sums[0]) + grad * grad
+    rate = convert(lr / (1 + (steps[0].reshape(()) - 1) * lr_decay), dtype)
+    param = param - rate * grad / (lax.sqrt(total) + convert(eps, dtype))
+    written = _unless_overflowed(found_inf, [*params, *grads, *sums], [param, unscaled, total])
+    return [*written, *steps][: len(op.results)]  # one overload's schema says that it writes the steps
 
 
 @lowers("_amp_foreach_non_finite_check_and_unscale_", foreach=True)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
 from torch_pjrt._lowering.table import lowers
 
 
-def pointwise(names: str, function: Callable[..., Array]) -> None:
+def pointwise(names: str, function: Callable[..., Array], runtime: Sequence[str] = ()) -> None:
     """An op that computes in its result's dtype, or in float32 for a half-precision result."""
 
-    @lowers(names, runtime=["*"])
+    @lowers(names, runtime=["*", *runtime])
     def lower(op: Op, *arguments: Any) -> Array:
         return convert(function(*(widen(a, op.dtype) if isinstance(a, Array) else a for a in arguments)), op.dtype)
 
@@ -56,17 +56,60 @@ def _clamp(x: Array, low: Array | None = None, high: Array | None = None) -> Arr
     return x if high is None else jnp.minimum(x, high)
 
 
+def _log2(x: Array) -> Array:
+    """Exact at powers of two, as code that takes its floor or ceiling expects."""
+    if x.dtype.kind == "c":
+        return jnp.log2(x)
+    mantissa, exponent = jnp.frexp(x)
+    return jnp.where(mantissa == 0.5, convert(exponent - 1, x.dtype), jnp.log2(x))
+
+
+def _log10(x: Array) -> Array:
+    rough = jnp.log10(x)
+    return rough if x.dtype.kind == "c" else jnp.where(x == 10 ** jnp.round(rough), jnp.round(rough), rough)
+
+
+def _round_to(x: Array, decimals: int) -> Array:
+    scale = jnp.asarray(np.float64(10) ** abs(decimals), x.dtype)
+    return exact_divide(jnp.round(x * scale), scale) if decimals >= 0 else jnp.round(exact_divide(x, scale)) * scale
+
+
+def _gcd(a: Array, b: Array) -> Array:
+    def step(pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        a, b = pair
+        return jnp.where(a == 0, 0, lax.rem(b, a)), jnp.where(a == 0, b, a)
+
+    a, b = jnp.broadcast_arrays(abs(a), abs(b))
+    return lax.while_loop(lambda pair: pair[0].any(), step, (a, b))[1]  # jnp.gcd never ends on the lowest integer
+
+
+def _lcm(a: Array, b: Array) -> Array:
+    a, b, divisor = jnp.broadcast_arrays(a, b, _gcd(a, b))
+    wide = np.int32 if a.dtype.itemsize < 4 else a.dtype  # C++ takes the magnitude before it narrows
+    return jnp.where(divisor == 0, 0, abs(lax.div(a, divisor).astype(wide) * b))
+
+
 for _name in ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]:
     pointwise(_name, getattr(lax, _name))
 for _name in ["exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "erf", "erfc", "neg"]:
     pointwise(_name, getattr(lax, _name))
 for _name in ["ceil", "floor", "trunc", "round"]:
     pointwise(_name, _whole_numbers_stay(getattr(jnp, _name)))
-for _name in ["maximum", "minimum", "fmax", "fmin", "atan2", "log2", "log10", "reciprocal", "bitwise_not"]:
+for _name in ["maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "reciprocal", "bitwise_not"]:
     pointwise(_name, getattr(jnp, _name))
 for _name in ["bitwise_and", "bitwise_or", "bitwise_xor"]:
     pointwise(f"{_name}.Tensor", getattr(jnp, _name))
-for _name in ["logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isposinf", "isneginf", "abs"]:
+for _name in [
+    "logical_and",
+    "logical_or",
+    "logical_xor",
+    "logical_not",
+    "isnan",
+    "isinf",
+    "isposinf",
+    "isneginf",
+    "abs",
+]:
     unconverted(_name, getattr(jnp, _name))
 for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
     comparison(_name, getattr(operator, _name))
@@ -81,7 +124,20 @@ pointwise("addcdiv", lambda x, a, b, value: x + value * a / b)
 pointwise("lerp.Scalar lerp.Tensor", _lerp)
 pointwise("clamp clamp.Tensor clamp_min clamp_min.Tensor", _clamp)
 pointwise("clamp_max clamp_max.Tensor", jnp.minimum)
+pointwise("_add_relu.Tensor _add_relu.Scalar", lambda a, b, alpha: jnp.maximum(a + alpha * b, 0))
 pointwise("sign", _sign)
+pointwise("copysign.Tensor copysign.Scalar", jnp.copysign)
+pointwise("heaviside", lambda x, at_zero: jnp.where(x == 0, at_zero, x > 0))
+pointwise("frac", lambda x: x - jnp.trunc(x))
+pointwise("round.decimals", _round_to)
+pointwise("log2", _log2)
+pointwise("log10", _log10)
+pointwise("gcd", _gcd)
+pointwise("lcm", _lcm)
+pointwise("conj_physical _conj_physical", jnp.conj)
+pointwise("polar", lambda size, angle: lax.complex(size.real * jnp.cos(angle.real), size.real * jnp.sin(angle.real)))
+unconverted("complex", lambda real, imaginary: lax.complex(*jnp.broadcast_arrays(real, imaginary)))
+unconverted("signbit", jnp.signbit)
 pointwise("exp2", lambda x: lax.pow(jnp.full_like(x, 2), x))
 pointwise("bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar", jnp.left_shift)
 pointwise("bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar", jnp.right_shift)
@@ -90,6 +146,50 @@ pointwise("bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar", jnp.
 @lowers("sgn")
 def sgn(op: Op, x: Array) -> Array:
     return lax.sign(x) if x.dtype.kind == "c" else _sign(x)
+
+
+@lowers("angle")
+def angle(op: Op, x: Array) -> Array:
+    if x.dtype.kind == "c":
+        return lax.atan2(x.imag, x.real)
+    x = convert(x, op.dtype)
+    return jnp.where(jnp.isnan(x), x, convert(x < 0, op.dtype) * math.pi)
+
+
+@lowers("nextafter")
+def nextafter(op: Op, a: Array, b: Array) -> Array:
+    return jnp.nextafter(convert(a, op.dtype), convert(b, op.dtype))
+
+
+@lowers("frexp.Tensor")
+def frexp(op: Op, x: Array) -> tuple[Array, Array]:
+    mantissa, exponent = jnp.frexp(widen(x))
+    return convert(mantissa, op.dtype), exponent
+
+
+@lowers("ldexp.Tensor")
+def ldexp(op: Op, x: Array, exponent: Array) -> Array:
+    x, exponent = widen(x, op.dtype), widen(exponent, op.dtype) if is_inexact(exponent.dtype) else exponent
+    two = jnp.asarray(2, x.dtype)
+    if is_inexact(exponent.dtype) or x.dtype.kind == "c":
+        return convert(x * two ** convert(exponent, x.dtype), op.dtype)
+    # In three steps, as the power of two alone can overflow where the product does not.
+    limit = 3 * (jnp.finfo(x.dtype).maxexp - 3)
+    exponent = jnp.clip(convert(exponent, np.dtype(np.int64)), -limit, limit)
+    for part in (exponent // 3, (exponent + 1) // 3, (exponent + 2) // 3):
+        x = x * two ** convert(part, x.dtype)
+    return convert(x, op.dtype)
+
+
+@lowers("nan_to_num", runtime=["nan", "posinf", "neginf"])
+def nan_to_num(op: Op, x: Array, *replacements: Array | None) -> Array:
+    if x.dtype.kind == "c":
+        return lax.complex(nan_to_num(op, x.real, *replacements), nan_to_num(op, x.imag, *replacements))
+    if not is_inexact(x.dtype):
+        return x
+    defaults = (0, jnp.finfo(x.dtype).max, jnp.finfo(x.dtype).min)
+    values = [convert(default if given is None else given, x.dtype) for given, default in zip(replacements, defaults)]
+    return jnp.where(jnp.isnan(x), values[0], jnp.where(x == np.inf, values[1], jnp.where(x == -np.inf, values[2], x)))
 
 
 @lowers("where.self")

@@ -10,8 +10,9 @@ from jax import Array, lax
 
 from torch_pjrt._lowering.axes import along, axes_of
 from torch_pjrt._lowering.context import Op
-from torch_pjrt._lowering.dtypes import convert, opmath, widen
+from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath, widen
 from torch_pjrt._lowering.pointwise import exact_divide
+from torch_pjrt._lowering.special import log_add_exp
 from torch_pjrt._lowering.table import lowers
 
 Dims = int | Sequence[int] | None
@@ -44,11 +45,40 @@ def _mean(x: Array, axes: Axes) -> Array:
     return exact_divide(x.sum(axes), jnp.asarray(count_of(x, axes), x.dtype))
 
 
+def _log_sum_exp(x: Array, axes: Axes) -> Array:
+    largest = x.real.max(axes, keepdims=True, initial=-np.inf)
+    shift = jnp.where(jnp.isinf(largest), 0, largest)
+    return lax.log(lax.exp(x - shift).sum(axes, keepdims=True)) + shift
+
+
+reduction("", "logsumexp", _log_sum_exp)
 reduction("sum", "sum.dim_IntList", _sum)
 reduction("prod", "prod.dim_int", _product)
 reduction("mean", "mean.dim", _mean)
 reduction("max", "amax", jnp.max)
 reduction("min", "amin", jnp.min)
+
+
+@lowers("nansum")
+def nansum(op: Op, x: Array, dims: Dims, *_: Any) -> Array:
+    known = convert(jnp.where(jnp.isnan(x), jnp.zeros_like(x), x), op.dtype)
+    return convert(_sum(widen(known), axes_of(x, dims)), op.dtype).reshape(op.shape)
+
+
+@lowers("count_nonzero.dim_IntList count_nonzero")
+def count_nonzero(op: Op, x: Array, dims: Dims) -> Array:
+    return (x != 0).sum(axes_of(x, dims), dtype=op.dtype)
+
+
+@lowers("aminmax _aminmax _aminmax.dim")
+def aminmax(op: Op, x: Array, dim: int | None = None, _keepdim: bool = False) -> tuple[Array, Array]:
+    return x.min(axes_of(x, dim)).reshape(op.shape), x.max(axes_of(x, dim)).reshape(op.shape)
+
+
+@lowers("hash_tensor")
+def hash_tensor(op: Op, x: Array, dims: Dims, *_: Any) -> Array:
+    bits = lax.bitcast_convert_type(x.astype(np.float64 if is_inexact(x.dtype) else np.int64), np.uint64)
+    return lax.reduce_xor(bits, axes_of(x, dims)).reshape(op.shape)
 
 
 def _truth(name: str, function: Callable[[Array, Axes], Array]) -> None:
@@ -73,12 +103,32 @@ def _scan(name: str, function: Callable[[Array, int], Array]) -> None:
         return convert(function(*along(widen(convert(x, op.dtype)), dim)), op.dtype).reshape(op.shape)
 
 
+def _running_extreme(name: str, function: Callable[[Array, int], Array]) -> None:
+    @lowers(name)
+    def lower(op: Op, x: Array, dim: int) -> tuple[Array, Array]:
+        x, axis = along(x.astype(np.uint8) if x.dtype == bool else widen(x), dim)
+        values = function(x, axis)
+        records = jnp.where((x == values) | jnp.isnan(x), lax.broadcasted_iota(np.int64, x.shape, axis), 0)
+        return convert(values, op.dtype).reshape(op.shape), lax.cummax(records, axis).reshape(op.shape)
+
+
+def _running_log_sum_exp(x: Array, axis: int) -> Array:
+    if x.dtype.kind != "c" or not x.size:
+        return lax.associative_scan(log_add_exp, x, axis=axis)
+    rows = jnp.moveaxis(x, axis, 0)  # one by one, as the multiple of 2 pi in the phase depends on the order
+    _, totals = lax.scan(lambda total, row: (log_add_exp(row, total),) * 2, jnp.full_like(rows[0], -np.inf), rows)
+    return jnp.moveaxis(totals, 0, axis)
+
+
 _truth("any", jnp.any)
 _truth("all", jnp.all)
 _extreme("max", jnp.max, jnp.argmax)
 _extreme("min", jnp.min, jnp.argmin)
 _scan("cumsum", lax.cumsum)
 _scan("cumprod", lax.cumprod)
+_scan("logcumsumexp _logcumsumexp", _running_log_sum_exp)
+_running_extreme("cummax", lax.cummax)
+_running_extreme("cummin", lax.cummin)
 
 
 def _variance(x: Array, dims: Dims, correction: float | None) -> tuple[Array, Array]:
@@ -101,20 +151,44 @@ _spread("var", lambda variance: variance)
 _spread("std", lax.sqrt)
 
 
+def _power_sum(size: Array, order: float, axes: Axes) -> Array:
+    return (size if order == 1 else size * size if order == 2 else size ** float(order)).sum(axes)
+
+
+def _norm(size: Array, order: float, axes: Axes) -> Array:
+    if order == 0:
+        return (size != 0).sum(axes, dtype=size.dtype)
+    if math.isinf(order):
+        return size.max(axes, initial=0) if order > 0 else size.min(axes, initial=np.inf)
+    if count_of(size, axes) == 1:  # no power is taken, so that none overflows
+        return size.sum(axes)
+    total = _power_sum(size, order, axes)
+    return total if order == 1 else lax.sqrt(total) if order == 2 else total ** (1 / order)
+
+
+def _magnitudes(op: Op, x: Array) -> Array:
+    return convert(abs(widen(x)), opmath(op.dtype))
+
+
 @lowers("linalg_vector_norm")
 def vector_norm(op: Op, x: Array, order: float, dims: Dims = None, *_: Any) -> Array:
-    size, axes = convert(abs(widen(x)), opmath(op.dtype)), axes_of(x, dims)
-    if order == 0:
-        norm = (size != 0).sum(axes)
-    elif math.isinf(order):
-        norm = size.max(axes, initial=0) if order > 0 else size.min(axes, initial=np.inf)
-    elif order in (1, 2):
-        norm = size.sum(axes) if order == 1 else lax.sqrt((size * size).sum(axes))
-    else:
-        norm = (size**order).sum(axes) ** (1 / order)
-    return convert(norm, op.dtype).reshape(op.shape)
+    return convert(_norm(_magnitudes(op, x), order, axes_of(x, dims)), op.dtype).reshape(op.shape)
+
+
+@lowers("linalg__powsum")
+def power_sum(op: Op, x: Array, order: float, dims: Dims = None, *_: Any) -> Array:
+    function = _norm if order == 0 or math.isinf(order) else _power_sum
+    return convert(function(_magnitudes(op, x), order, axes_of(x, dims)), op.dtype).reshape(op.shape)
 
 
 @lowers("norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype")
 def norm(op: Op, x: Array, order: float | None, dims: Dims, *_: Any) -> Array:
     return vector_norm(op, x, 2 if order is None else order, dims)
+
+
+@lowers("renorm", runtime=["maxnorm"])
+def renorm(op: Op, x: Array, order: float, dim: int, limit: Array) -> Array:
+    axes = tuple(axis for axis in range(x.ndim) if axis != dim % x.ndim)
+    norms = jnp.expand_dims(_norm(abs(widen(x)), order, axes), axes)
+    limit = convert(limit, norms.dtype)
+    return convert(widen(x) * jnp.where(norms > limit, limit / (norms + 1e-7), 1), op.dtype)

@@ -1,0 +1,121 @@
+"""Special functions: the gamma and error function families, and the logarithmic ones."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy import special
+
+from torch_pjrt._lowering.pointwise import pointwise
+
+
+def log_add_exp(a: Array, b: Array) -> Array:
+    if a.dtype.kind != "c":
+        return jnp.logaddexp(a, b)
+    is_less = a.real < b.real
+    low, high = jnp.where(is_less, a, b), jnp.where(is_less, b, a)
+    both_infinite = jnp.where(low.real < 0, low, lax.log(lax.exp(low) + lax.exp(high)))
+    return jnp.where(
+        jnp.isinf(low.real) & (low.real == high.real), both_infinite, high + lax.log1p(lax.exp(low - high))
+    )
+
+
+def _in_float64(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    """For series whose terms cancel, so that float32 would lose most of its digits."""
+    return lambda a, b: function(*jnp.broadcast_arrays(a.astype(np.float64), b.astype(np.float64))).astype(a.dtype)
+
+
+def _times_logarithm(logarithm: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
+    return lambda x, y: jnp.where((x == 0) & ~jnp.isnan(y), 0, x * logarithm(y))
+
+
+def _logit(x: Array, eps: Array | None) -> Array:
+    if eps is not None:
+        x = jnp.where(eps < 0, x, jnp.where(x < eps, eps, jnp.where(x > 1 - eps, 1 - eps, x)))
+    return lax.log(x / (1 - x))
+
+
+def _logit_backward(grad: Array, x: Array, eps: Array | None) -> Array:
+    unclamped = jnp.where((x < 0) | (x > 1), np.nan, grad / (x * (1 - x)))
+    return unclamped if eps is None else jnp.where((eps >= 0) & ((x < eps) | (x > 1 - eps)), 0, unclamped)
+
+
+def _digamma(x: Array) -> Array:
+    return jnp.where(x == 0, jnp.copysign(np.inf, -x), jnp.where(x == np.inf, x, lax.digamma(x)))
+
+
+@_in_float64
+def _zeta(power: Array, start: Array) -> Array:
+    """Hurwitz's. XLA's own sums a fixed number of terms, too few from a negative start, so those come first."""
+    is_pole = (start <= 0) & (start == jnp.floor(start))
+    is_complex = (start <= 0) & (power != jnp.floor(power))
+
+    def add_term(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        total, base = state
+        return jnp.where(base < 0, total + base**-power, total), jnp.where(base < 0, base + 1, base)
+
+    first = (jnp.zeros_like(start), jnp.where(is_pole | is_complex, 1, start))
+    total, base = lax.while_loop(lambda state: (state[1] < 0).any(), add_term, first)
+    total += jnp.where(power == np.inf, base**-power, lax.zeta(power, base))
+    value = jnp.where(is_pole, np.inf, jnp.where(is_complex, np.nan, total))
+    return jnp.where(power == 1, np.inf, jnp.where(power < 1, np.nan, value))
+
+
+def _polygamma(order: int, x: Array) -> Array:
+    if order == 0:
+        return _digamma(x)
+    if order == 1:
+        is_reflected = x < 0.5
+        base = jnp.where(is_reflected, 1 - x, x)
+        value = jnp.where(base == np.inf, 0, lax.zeta(jnp.full_like(x, 2), base))
+        return jnp.where(is_reflected, (math.pi / lax.sin(math.pi * x)) ** 2 - value, value)
+    factorial = lax.exp(jnp.asarray(math.lgamma(order + 1), x.dtype))
+    return (factorial if order % 2 else -factorial) * _zeta(jnp.full_like(x, order + 1), x)
+
+
+def _multivariate_lgamma(x: Array, count: int) -> Array:
+    terms = lax.lgamma(x[..., None] - jnp.arange(count, dtype=x.dtype) / 2)
+    return terms.sum(-1) + count * (count - 1) * math.log(math.pi) / 4
+
+
+def _incomplete_gamma(function: Callable[[Array, Array], Array], at_zero: int) -> Callable[[Array, Array], Array]:
+    @_in_float64
+    def with_limits(a: Array, x: Array) -> Array:
+        is_undefined = ~((a >= 0) & (x >= 0)) | ((a == x) & ((a == 0) | jnp.isinf(a)))
+        is_start, is_end = (x == 0) | jnp.isinf(a), (a == 0) | jnp.isinf(x)
+        inside = function(*(jnp.where(is_undefined | is_start | is_end, 1, each) for each in (a, x)))
+        return jnp.where(is_undefined, np.nan, jnp.where(is_start, at_zero, jnp.where(is_end, 1 - at_zero, inside)))
+
+    return with_limits
+
+
+def _log_ndtr(x: Array) -> Array:
+    scaled = x * math.sqrt(0.5)
+    return jnp.where(x < -1, lax.log(special.erfcx(-scaled) / 2) - scaled * scaled, lax.log1p(-lax.erfc(scaled) / 2))
+
+
+def _entropy(x: Array) -> Array:
+    return jnp.where(x == 0, 0, jnp.where(x < 0, -np.inf, -x * lax.log(x)))
+
+
+pointwise("logaddexp", log_add_exp)
+pointwise("logaddexp2", jnp.logaddexp2)
+pointwise("xlogy.Tensor", _times_logarithm(lax.log))
+pointwise("special_xlog1py", _times_logarithm(lax.log1p))
+pointwise("logit", _logit, runtime=["eps"])
+pointwise("logit_backward", _logit_backward, runtime=["eps"])
+pointwise("special_entr", _entropy)
+pointwise("sinc", lambda x: jnp.where(x == 0, 1, lax.sin(math.pi * x) / (math.pi * x)))
+pointwise("lgamma", lax.lgamma)
+pointwise("mvlgamma", _multivariate_lgamma)
+pointwise("digamma", _digamma)
+pointwise("polygamma", _polygamma)
+pointwise("special_zeta", _zeta)
+pointwise("igamma", _incomplete_gamma(lax.igamma, at_zero=0))
+pointwise("igammac", _incomplete_gamma(lax.igammac, at_zero=1))
+pointwise("erfinv", lax.erf_inv)
+pointwise("special_erfcx", special.erfcx)
+pointwise("special_ndtri", special.ndtri)
+pointwise("special_log_ndtr", _log_ndtr)
