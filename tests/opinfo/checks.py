@@ -6,6 +6,7 @@ import random
 import re
 
 import torch
+from opinfo import edges
 from torch.testing._internal.common_methods_invocations import (
     foreach_binary_op_db,
     foreach_other_op_db,
@@ -58,6 +59,7 @@ def applies(entry, check, dtype):
     has_form = {
         "in_place": entry.inplace_variant is not None,
         "out": entry.supports_out and not name.startswith("_foreach"),
+        "edges": edges.has_edges(entry, name) and not RANDOM.search(name),
         "errors": entry.error_inputs_func is not None,
         "strided": "as_strided" not in name,  # whose meaning depends on the layout
     }
@@ -114,7 +116,7 @@ def out(entry, arguments, keywords, sample):
     return targets
 
 
-FORMS = {"values": values, "gradients": gradients, "in_place": in_place, "out": out, "strided": values}
+FORMS = {"gradients": gradients, "in_place": in_place, "out": out}
 
 
 def _assert_same(name, found, wanted, exact_answer):
@@ -150,7 +152,7 @@ def _is_as_accurate(found, wanted, exact, tolerance):
 
 def compare(entry, check, dtype, count, seed):
     def run(sample, device, layout=_with_gaps if check == "strided" else torch.clone):
-        return pytree.tree_leaves(FORMS[check](entry, *_moved(entry, sample, device, layout), sample))
+        return pytree.tree_leaves(FORMS.get(check, values)(entry, *_moved(entry, sample, device, layout), sample))
 
     def exact_answer(sample, position):
         try:
@@ -167,6 +169,8 @@ def compare(entry, check, dtype, count, seed):
             break
         if sample.kwargs.get("dropout_p"):
             continue
+        if check == "edges" and isinstance(sample.input, torch.Tensor):
+            sample = edges.with_edges(entry, sample)
         try:
             wanted = run(sample, "cpu")
         except Exception:

@@ -18,6 +18,7 @@ SECONDS_FOR_A_JOB = 300
 RUNS = [
     *(("values", dtype) for dtype in ["float32", "float64", "bfloat16", "complex64", "int64", "bool"]),
     *((check, "float32") for check in ["gradients", "in_place", "out", "strided", "errors"]),
+    *(("edges", dtype) for dtype in ["float32", "int64"]),
 ]
 
 

@@ -83,9 +83,12 @@ def _multivariate_lgamma(x: Array, count: int) -> Array:
 def _incomplete_gamma(function: Callable[[Array, Array], Array], at_zero: int) -> Callable[[Array, Array], Array]:
     @_in_float64
     def with_limits(a: Array, x: Array) -> Array:
-        is_undefined = ~((a >= 0) & (x >= 0)) | ((a == x) & ((a == 0) | jnp.isinf(a)))
+        is_undefined = (a < 0) | (x < 0) | ((a == 0) & ~(x > 0)) | (jnp.isinf(a) & jnp.isinf(x))
         is_start, is_end = (x == 0) | jnp.isinf(a), (a == 0) | jnp.isinf(x)
-        inside = function(*(jnp.where(is_undefined | is_start | is_end, 1, each) for each in (a, x)))
+        is_large = a > 1e6  # XLA's series takes about sqrt(a) terms, and by now Wilson and Hilferty's form is as good
+        series = function(*(jnp.where(is_undefined | is_start | is_end | is_large, 1, each) for each in (a, x)))
+        score = 3 * lax.sqrt(a) * (lax.expm1(lax.log1p((x - a) / a) / 3) + 1 / (9 * a))
+        inside = jnp.where(is_large, special.ndtr(-score if at_zero else score), series)
         return jnp.where(is_undefined, np.nan, jnp.where(is_start, at_zero, jnp.where(is_end, 1 - at_zero, inside)))
 
     return with_limits
