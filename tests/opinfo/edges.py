@@ -39,7 +39,8 @@ def with_edges(entry, sample):
     elif isinstance(entry, BinaryUfuncInfo):
         left, right = torch.cartesian_prod(values, values).T.contiguous()
         if not (dtype.is_floating_point or dtype.is_complex) and re.search("div|mod|remainder|gcd|lcm", entry.name):
-            right[(right == 0) | ((right == -1) & (left == values[-1]))] = 1  # the CPU raises, or dies
+            left, right = (each.clamp(min=values.min() + 1) for each in (left, right))  # the CPU dies of min / -1
+            right = right if entry.name in ("gcd", "lcm") else torch.where(right == 0, 1, right)
         if "polynomial" in entry.name:
             right = torch.where(right.isfinite(), right.clamp(-64, 64), right)  # the CPU takes a step for each degree
             left = torch.where(left.isnan(), 0, left)  # and for NaN it returns a variable that it never set
