@@ -9,10 +9,12 @@ from jax import Array, lax
 
 from torch_pjrt._lowering.axes import along
 from torch_pjrt._lowering.context import Op
-from torch_pjrt._lowering.dtypes import convert, widen
+from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
 from torch_pjrt._lowering.table import lowers
 
 SAFE = "promise_in_bounds"  # for indices that went through Op.checked_index
+_METHODS = {"sum": "add", "add": "add", "mean": "add", "prod": "multiply", "multiply": "multiply"}
+_METHODS |= {"amax": "max", "amin": "min"}
 
 
 def _subscript(op: Op, x: Array, indices: Sequence[Array | None]) -> tuple[Any, ...]:
@@ -22,8 +24,10 @@ def _subscript(op: Op, x: Array, indices: Sequence[Array | None]) -> tuple[Any, 
     )
 
 
-def _at_axis(axis: int, index: Array) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, index)
+def _slices(op: Op, x: Array, dim: int, index: Array, wraps: bool = False) -> tuple[Array, tuple[Any, ...]]:
+    """`x` with at least one dimension, and the subscript of whole slices of it."""
+    x, axis = along(x, dim)
+    return x, (*[slice(None)] * axis, op.checked_index(index.ravel(), x.shape[axis], wraps=wraps))
 
 
 def _elementwise(op: Op, x: Array, axis: int, index: Array) -> tuple[Array, ...]:
@@ -33,10 +37,32 @@ def _elementwise(op: Op, x: Array, axis: int, index: Array) -> tuple[Array, ...]
     return (*places[:axis], index, *places[axis + 1 :])
 
 
-def _add_at(x: Array, subscript: Any, values: Array) -> Array:
+def combine_at(x: Array, subscript: Any, values: Array, reduction: str = "sum", mode: str = SAFE) -> Array:
+    method = _METHODS[reduction]
     if x.dtype == bool:
-        return x.at[subscript].max(values, mode=SAFE)
-    return convert(widen(x).at[subscript].add(widen(values), mode=SAFE), x.dtype)
+        method = {"add": "max", "multiply": "min"}.get(method, method)
+    return convert(getattr(widen(x).at[subscript], method)(widen(values), mode=mode), x.dtype)
+
+
+def neutral(reduction: str, dtype: np.dtype) -> Any:
+    """The value that leaves the reduction's result as it is."""
+    if reduction not in ("amax", "amin"):
+        return int(_METHODS[reduction] == "multiply")
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if reduction == "amax" else np.iinfo(dtype).max
+    return reduction == "amin" if dtype.kind == "b" else np.inf if reduction == "amin" else -np.inf
+
+
+def _reduce_at(x: Array, subscript: Any, values: Array, reduction: str, include_self: bool) -> Array:
+    reduction = {"max": "amax", "min": "amin"}.get(reduction, reduction)
+    start = widen(x)
+    if not include_self:
+        start = start.at[subscript].set(jnp.asarray(neutral(reduction, x.dtype), start.dtype), mode=SAFE)
+    totals = combine_at(start, subscript, widen(values), reduction)
+    if reduction == "mean":
+        counts = jnp.maximum(jnp.full(x.shape, int(include_self), np.int64).at[subscript].add(1, mode=SAFE), 1)
+        totals = totals / counts.astype(totals.dtype) if is_inexact(x.dtype) else totals // counts
+    return convert(totals, x.dtype)
 
 
 @lowers("index.Tensor")
@@ -46,28 +72,51 @@ def index(op: Op, x: Array, indices: Sequence[Array | None]) -> Array:
 
 @lowers("index_put _index_put_impl_")
 def index_put(op: Op, x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool, *_: Any) -> Array:
+    if x.size == 0:
+        return x
     subscript, values = _subscript(op, x, indices), convert(values, x.dtype)
-    return _add_at(x, subscript, values) if accumulate else x.at[subscript].set(values, mode=SAFE)
+    return combine_at(x, subscript, values) if accumulate else x.at[subscript].set(values, mode=SAFE)
 
 
 @lowers("index_select")
 def index_select(op: Op, x: Array, dim: int, index: Array) -> Array:
-    x, axis = along(x, dim)
-    return x.at[_at_axis(axis, op.checked_index(index.ravel(), x.shape[axis]))].get(mode=SAFE).reshape(op.shape)
+    x, subscript = _slices(op, x, dim, index)
+    return x.at[subscript].get(mode=SAFE).reshape(op.shape) if x.size else lax.full(op.shape, 0, op.dtype)
 
 
 @lowers("index_copy")
 def index_copy(op: Op, x: Array, dim: int, index: Array, source: Array) -> Array:
-    x, axis = along(x, dim)
-    subscript = _at_axis(axis, op.checked_index(index.ravel(), x.shape[axis]))
+    x, subscript = _slices(op, x, dim, index)
     return x.at[subscript].set(source, mode=SAFE).reshape(op.shape)
 
 
 @lowers("index_add", runtime=["alpha"])
 def index_add(op: Op, x: Array, dim: int, index: Array, source: Array, alpha: Array) -> Array:
-    x, axis = along(x, dim)
-    subscript = _at_axis(axis, op.checked_index(index.ravel(), x.shape[axis]))
-    return _add_at(x, subscript, source * convert(alpha, x.dtype)).reshape(op.shape)
+    x, subscript = _slices(op, x, dim, index)
+    return combine_at(x, subscript, source * convert(alpha, x.dtype)).reshape(op.shape)
+
+
+@lowers("index_fill.int_Scalar index_fill.int_Tensor", runtime=["*"])
+def index_fill(op: Op, x: Array, dim: int, index: Array, value: Array) -> Array:
+    x, subscript = _slices(op, x, dim, index, wraps=True)
+    return x.at[subscript].set(convert(value, x.dtype), mode=SAFE).reshape(op.shape)
+
+
+@lowers("index_reduce")
+def index_reduce(op: Op, x: Array, dim: int, index: Array, source: Array, reduction: str, include_self: bool) -> Array:
+    return _reduce_at(*_slices(op, x, dim, index), source, reduction, include_self).reshape(op.shape)
+
+
+@lowers("take")
+def take(op: Op, x: Array, index: Array) -> Array:
+    if index.size == 0:
+        return lax.full(op.shape, 0, op.dtype)
+    return x.ravel().at[op.checked_index(index, x.size, wraps=True)].get(mode=SAFE)
+
+
+@lowers("put")
+def put(op: Op, x: Array, index: Array, source: Array, accumulate: bool) -> Array:
+    return index_put(op, x.ravel(), [index.ravel()], source.ravel(), accumulate).reshape(op.shape)
 
 
 @lowers("gather")
@@ -95,7 +144,16 @@ def scatter(op: Op, x: Array, dim: int, index: Array, source: Array) -> Array:
 
 @lowers("scatter_add")
 def scatter_add(op: Op, x: Array, dim: int, index: Array, source: Array) -> Array:
-    return _add_at(*_scatter_parts(op, x, dim, index, source)).reshape(op.shape) if index.size else x
+    return combine_at(*_scatter_parts(op, x, dim, index, source)).reshape(op.shape) if index.size else x
+
+
+@lowers("scatter_reduce.two scatter.reduce scatter.value_reduce", runtime=["value"])
+def scatter_reduce(
+    op: Op, x: Array, dim: int, index: Array, source: Array, reduction: str, include_self: bool = True
+) -> Array:
+    if index.size == 0:
+        return x
+    return _reduce_at(*_scatter_parts(op, x, dim, index, source), reduction, include_self).reshape(op.shape)
 
 
 @lowers("embedding")
@@ -112,10 +170,3 @@ def embedding_backward(
         grad = grad / jnp.zeros(count, grad.dtype).at[indices].add(1)[indices, None]
     rows = jnp.where(indices == padding_index, count, indices)
     return convert(jnp.zeros(op.shape, grad.dtype).at[rows].add(grad, mode="drop"), op.dtype)
-
-
-@lowers("nonzero_static")
-def nonzero_static(op: Op, x: Array, size: int, fill_value: int) -> Array:
-    if x.ndim == 0 or x.size == 0:
-        return lax.full(op.shape, fill_value, np.int64)
-    return jnp.stack(jnp.nonzero(x, size=size, fill_value=fill_value), 1)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torch_pjrt._lowering.axes import axes_of
+from torch_pjrt._lowering.axes import along, axes_of
 from torch_pjrt._lowering.context import Op
-from torch_pjrt._lowering.dtypes import convert
+from torch_pjrt._lowering.dtypes import convert, widen
 from torch_pjrt._lowering.table import lowers
 
 lowers("tril")(lambda op, x, diagonal: jnp.tril(x, diagonal))
@@ -22,7 +22,7 @@ def cat(op: Op, tensors: Sequence[Array], dim: int) -> Array:
     return lax.concatenate(parts, dim % len(op.shape)) if parts else lax.full(op.shape, 0, op.dtype)
 
 
-@lowers("stack")
+@lowers("stack _stack")
 def stack(op: Op, tensors: Sequence[Array], dim: int) -> Array:
     return jnp.stack([convert(tensor, op.dtype) for tensor in tensors], dim)
 
@@ -36,3 +36,33 @@ def roll(op: Op, x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
 def constant_pad(op: Op, x: Array, pad: Sequence[int], value: Array) -> Array:
     widths = [(low, high, 0) for low, high in zip(pad[::2], pad[1::2])]
     return lax.pad(x, convert(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(widths)) + widths[::-1])
+
+
+@lowers("narrow_copy")
+def narrow_copy(op: Op, x: Array, dim: int, start: int, length: int) -> Array:
+    start += x.shape[dim] * (start < 0)
+    return lax.slice_in_dim(x, start, start + length, axis=dim % x.ndim)
+
+
+@lowers("unfold_backward")
+def unfold_backward(op: Op, grad: Array, _sizes: Sequence[int], dim: int, size: int, step: int) -> Array:
+    total, axis = along(widen(jnp.zeros(op.shape, op.dtype)), dim)
+    if grad.size == 0:
+        return lax.full(op.shape, 0, op.dtype)
+    windows = jnp.moveaxis(widen(grad), -1, axis + 1) if op.shape else widen(grad).reshape(1, 1)
+    places = step * jnp.arange(windows.shape[axis])[:, None] + jnp.arange(size)
+    total = total.at[(*[slice(None)] * axis, places)].add(windows, mode="promise_in_bounds")
+    return convert(total, op.dtype).reshape(op.shape)
+
+
+@lowers("trace")
+def trace(op: Op, x: Array) -> Array:
+    return convert(widen(convert(jnp.diagonal(x), op.dtype)).sum(), op.dtype)
+
+
+@lowers("renorm", runtime=["maxnorm"])
+def renorm(op: Op, x: Array, p: float, dim: int, most: Array) -> Array:
+    others = tuple(axis for axis in range(x.ndim) if axis != dim % x.ndim)
+    norms = jnp.linalg.vector_norm(widen(x), ord=p, axis=others, keepdims=True)
+    most = convert(most, norms.dtype)
+    return convert(widen(x) * jnp.where(norms > most, most / (norms + 1e-7), 1), op.dtype)

@@ -1,0 +1,47 @@
+"""Lets a handler record the device's share of its op, for which torch has no op of its own."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import torch
+from jax import Array, lax
+
+from torch_pjrt._device.functions import ArrayFunction
+from torch_pjrt._lowering import dtypes
+from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.table import Lowering
+from torch_pjrt._runtime import client
+from torch_pjrt._trace.views import View
+
+Stage = Callable[..., list[Array]]
+
+
+def record(label: str, stage: Stage, *tensors: torch.Tensor, **settings: Hashable) -> list[torch.Tensor]:
+    """Record `stage(op, *arrays, **settings)` as one node, whose results' shapes are whatever it returns."""
+    return _function_for(label, stage, **settings)(tensors)
+
+
+@functools.lru_cache(maxsize=1024)
+def _function_for(label: str, stage: Stage, **settings: Hashable) -> ArrayFunction:
+    lowering = Lowering(lambda op, _token, arrays, _numbers: stage(op, *arrays, **settings), label=f"aten::{label}")
+
+    def prepare(tensors: list[torch.Tensor], _numbers: list[Any]) -> tuple[Lowering, list[View]]:
+        op = Op((), None, lax.Precision.HIGHEST, client.platform(), None)
+        arrays = [jax.ShapeDtypeStruct(tuple(tensor.shape), dtypes.to_numpy(tensor.dtype)) for tensor in tensors]
+        with client.numerics():
+            results = jax.eval_shape(functools.partial(stage, op, **settings), *arrays)
+        blanks = [torch.empty(result.shape, dtype=dtypes.to_torch(result.dtype), device="meta") for result in results]
+        return lowering, [View.fresh(tuple(blank.shape), blank.stride(), blank.dtype) for blank in blanks]
+
+    return ArrayFunction(prepare)
+
+
+def write_out(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """Give a handler's result to the out= argument of its op."""
+    if out.device != result.device:
+        raise RuntimeError(f"Expected out tensor to be on the same device, but found {out.device} and {result.device}")
+    if out.dtype != result.dtype:
+        raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {out.dtype} instead")
+    return out.resize_(result.shape).copy_(result)
