@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_pjrt._device import linalg, staging  # noqa: F401 (it adds handlers)
+from torch_pjrt._device import staging
 from torch_pjrt._device.handlers import handles
 from torch_pjrt._lowering import counting, masks
 from torch_pjrt._trace import operators
@@ -40,7 +40,7 @@ def masked_select(x: torch.Tensor, mask: torch.Tensor, out: torch.Tensor | None 
         raise RuntimeError("masked_select: expected BoolTensor for mask")
     _require_one_device("masked_select", x, mask)
     x, mask = torch.broadcast_tensors(x, mask)
-    return _returned(staging.record("masked_select", masks.masked_select, x, mask, size=int(mask.sum()))[0], out)
+    return _returned(x.take(mask.reshape(-1).nonzero().view(-1)), out)
 
 
 def _unique(name: str, arguments: Sequence[Any], dim: int | None, sort: bool, inverse: bool, counts: bool) -> Any:
@@ -174,7 +174,8 @@ def index_put_(x: torch.Tensor, indices: Indices, values: torch.Tensor, accumula
             f"and {values.dtype} for the source."
         )
     if is_fill:
-        values = values.reshape(())
+        after = x.ndim - given[0].ndim - next(dim for dim, index in enumerate(indices) if index is not None)
+        return x.masked_fill_(given[0].view(*given[0].shape, *[1] * after), values.reshape(()))
     if values.ndim or not values.is_cpu:
         _require_one_device("index_put", x, values)
     present = tuple(index is not None for index in indices)

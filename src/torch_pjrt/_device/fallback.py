@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_pjrt._device import transfer
-from torch_pjrt._runtime import events
-from torch_pjrt._runtime.metrics import counts
+from torch_pjrt._device import guards, transfer
+from torch_pjrt._runtime.metrics import count_fallback
 from torch_pjrt._shim import native
 from torch_pjrt._trace import views
 from torch_pjrt._trace.calls import device_of, map_leaves, tensors_in
@@ -16,7 +15,7 @@ from torch_pjrt._trace.operators import Operator
 
 
 def run_on_cpu(operator: Operator, arguments: Sequence[Any], why: str = "it has no lowering") -> list[Any]:
-    _refuse_unservable(operator, arguments)
+    _refuse_unservable(operator)
     device = torch.device("xla", device_of(arguments))
     copies: dict[int, torch.Tensor] = {}
 
@@ -28,10 +27,10 @@ def run_on_cpu(operator: Operator, arguments: Sequence[Any], why: str = "it has 
         return torch.device("cpu") if isinstance(value, torch.device) and value.type == "xla" else value
 
     on_host = map_leaves(to_host, arguments)
-    counts.fallbacks[operator.name] = counts.fallbacks.get(operator.name, 0) + 1
-    events.report("fallback", f"{operator.name} ran on the CPU, as {why}")
+    count_fallback(operator.name, why)
     with _device_stream(operator, on_host, device):
         returned = operator(on_host)
+    guards.require_dense(operator.name, tensors_in(returned))
 
     for tensor in tensors_in([arguments[position] for position in _written(operator)]):
         if tensor.is_xla:
@@ -49,15 +48,13 @@ def run_on_cpu(operator: Operator, arguments: Sequence[Any], why: str = "it has 
     ]
 
 
-def _refuse_unservable(operator: Operator, arguments: Sequence[Any]) -> None:
+def _refuse_unservable(operator: Operator) -> None:
     if "c10d" in operator.namespace:  # the copy would be reduced, later, and the tensor left as it was
         raise NotImplementedError(
             f"{operator.name}: this process group cannot take xla tensors. Use the backend 'xla', or CPU tensors."
         )
     if operator.returns_view or torch.Tag.inplace_view in operator.overload.tags:
         raise NotImplementedError(f"{operator.name} makes a view, which the CPU cannot make for an xla tensor.")
-    if "sparse" in operator.base or "quantize" in operator.base.replace("fake_quantize", ""):
-        raise NotImplementedError(f"{operator.name}: the xla device has no sparse or quantized tensors.")
 
 
 def _written(operator: Operator) -> list[int]:

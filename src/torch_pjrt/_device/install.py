@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from torch_pjrt._device import module, patches, serialization
+from torch_pjrt._device import guards, module, patches, serialization
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._shim import native
 
@@ -16,6 +16,7 @@ def install() -> None:
     native.on_first_use(hidden_from_dynamo(start))
     torch._register_device_module("xla", module)
     serialization.register()
+    guards.install()
     patches.apply()
 
 

@@ -58,11 +58,3 @@ def unfold_backward(op: Op, grad: Array, _sizes: Sequence[int], dim: int, size: 
 @lowers("trace")
 def trace(op: Op, x: Array) -> Array:
     return convert(widen(convert(jnp.diagonal(x), op.dtype)).sum(), op.dtype)
-
-
-@lowers("renorm", runtime=["maxnorm"])
-def renorm(op: Op, x: Array, p: float, dim: int, most: Array) -> Array:
-    others = tuple(axis for axis in range(x.ndim) if axis != dim % x.ndim)
-    norms = jnp.linalg.vector_norm(widen(x), ord=p, axis=others, keepdims=True)
-    most = convert(most, norms.dtype)
-    return convert(widen(x) * jnp.where(norms > most, most / (norms + 1e-7), 1), op.dtype)

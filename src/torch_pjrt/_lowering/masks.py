@@ -38,10 +38,6 @@ def nonzero_static(op: Op, x: Array, size: int, fill_value: int) -> Array:
     return jnp.where(is_found[:, None], jnp.stack(_coordinates(x != 0, size), 1), fill_value)
 
 
-def masked_select(op: Op, x: Array, mask: Array, *, size: int) -> list[Array]:
-    return [compact(x, mask, size)]
-
-
 @lowers("masked_scatter")
 def masked_scatter(op: Op, x: Array, mask: Array, source: Array) -> Array:
     x, mask = jnp.broadcast_arrays(x, mask)

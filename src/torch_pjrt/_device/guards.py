@@ -1,0 +1,64 @@
+"""Clear errors for what the device cannot do: tensors that are not dense, and ops that read memory directly."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import torch
+
+_Key = torch._C.DispatchKey
+_KINDS = {
+    _Key.SparseXLA: "sparse",
+    _Key.SparseCsrXLA: "sparse",
+    _Key.QuantizedXLA: "quantized",
+    _Key.NestedTensorXLA: "strided nested",
+}
+# torch runs these on any device, but they follow a tensor's data pointer, and ours have no memory behind them.
+READERS_OF_MEMORY = """
+    _rowwise_prune _saturate_weight_to_fp16 _sobol_engine_draw _sobol_engine_ff_ _sobol_engine_initialize_state_
+    _sobol_engine_scramble_ choose_qparams_optimized fbgemm_linear_fp16_weight fbgemm_linear_fp16_weight_fp32_activation
+    fbgemm_linear_int8_weight fbgemm_linear_int8_weight_fp32_activation fbgemm_linear_quantize_weight
+    fbgemm_pack_gemm_matrix_fp16 fbgemm_pack_quantized_matrix
+""".split()  # noqa: SIM905
+
+_kernels = torch.library.Library("aten", "IMPL")
+_fallbacks = torch.library.Library("_", "IMPL")
+
+
+def install() -> None:
+    for key, kind in _KINDS.items():
+        _fallbacks.m.fallback(key, functools.partial(_refuse_layout, kind), False)
+        # torch's own kernel would leave a quantized tensor on the CPU without a word.
+        _kernels.m.impl("_to_copy", key, functools.partial(_refuse_layout, kind, torch.ops.aten._to_copy.default), False)
+    for key in ("XLA", "AutogradXLA"):  # a composite op runs at whichever comes first
+        _kernels.impl("_reshape_from_tensor", _reshape_from_tensor, key)
+        for base in READERS_OF_MEMORY:
+            for schema in torch._C._jit_get_schemas_for_operator(f"aten::{base}"):
+                name = f"{schema.name}.{schema.overload_name}".rstrip(".")
+                _kernels.impl(name, functools.partial(_refuse_reader, name), key)
+
+
+def require_dense(op_name: str, tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.is_quantized or tensor.is_nested:
+            _refuse(op_name, "quantized" if tensor.is_quantized else "strided nested")
+        if tensor.layout != torch.strided:
+            _refuse(op_name, "mkldnn" if tensor.is_mkldnn else "sparse")
+
+
+def _refuse(op_name: str, kind: str) -> NoReturn:
+    raise NotImplementedError(f"{op_name}: the xla device has no {kind} tensors. Keep them on the CPU, or use dense ones.")
+
+
+def _refuse_layout(kind: str, overload: torch._ops.OpOverload, *_args: Any, **_kwargs: Any) -> NoReturn:
+    _refuse(overload.name(), kind)
+
+
+def _refuse_reader(op_name: str, *_args: Any, **_kwargs: Any) -> NoReturn:
+    raise NotImplementedError(f"{op_name} reads its tensors' memory on the host. Call it with CPU tensors.")
+
+
+def _reshape_from_tensor(x: torch.Tensor, shape: torch.Tensor) -> torch.Tensor:
+    if shape.ndim != 1 or shape.dtype != torch.int64:
+        raise RuntimeError(f"_reshape_from_tensor: expected a 1-d int64 shape, got {shape.dtype}{list(shape.shape)}")
+    return x.reshape(shape.tolist())
