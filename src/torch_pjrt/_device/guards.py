@@ -29,7 +29,9 @@ def install() -> None:
     for key, kind in _KINDS.items():
         _fallbacks.m.fallback(key, functools.partial(_refuse_layout, kind), False)
         # torch's own kernel would leave a quantized tensor on the CPU without a word.
-        _kernels.m.impl("_to_copy", key, functools.partial(_refuse_layout, kind, torch.ops.aten._to_copy.default), False)
+        _kernels.m.impl(
+            "_to_copy", key, functools.partial(_refuse_layout, kind, torch.ops.aten._to_copy.default), False
+        )
     for key in ("XLA", "AutogradXLA"):  # a composite op runs at whichever comes first
         _kernels.impl("_reshape_from_tensor", _reshape_from_tensor, key)
         for base in READERS_OF_MEMORY:
@@ -47,7 +49,9 @@ def require_dense(op_name: str, tensors: Iterable[torch.Tensor]) -> None:
 
 
 def _refuse(op_name: str, kind: str) -> NoReturn:
-    raise NotImplementedError(f"{op_name}: the xla device has no {kind} tensors. Keep them on the CPU, or use dense ones.")
+    raise NotImplementedError(
+        f"{op_name}: the xla device has no {kind} tensors. Keep them on the CPU, or use dense ones."
+    )
 
 
 def _refuse_layout(kind: str, overload: torch._ops.OpOverload, *_args: Any, **_kwargs: Any) -> NoReturn:
