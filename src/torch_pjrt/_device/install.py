@@ -24,7 +24,7 @@ def start() -> None:
     with _starting:
         if native.device_count():
             return
-        from torch_pjrt._device import autograd, dispatch, steps
+        from torch_pjrt._device import autograd, dispatch, recurrent, steps
         from torch_pjrt._runtime import client
 
         try:
@@ -34,6 +34,7 @@ def start() -> None:
         # DataLoader's workers fork. That is safe: in the child, the device raises where JAX would hang.
         warnings.filterwarnings("ignore", r"os\.fork\(\) was called\. os\.fork\(\) is incompatible", RuntimeWarning)
         dispatch.connect()
+        recurrent.connect()
         steps.connect()
         native.open(count, client.total_memory())
         autograd.ensure_queues()

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -30,6 +31,31 @@ def _gelu_backward(grad: Array, x: Array, approximate: str) -> Array:
     return grad * (0.5 * (1 + lax.erf(x * math.sqrt(0.5))) + x * density)
 
 
+def _elu(x: Array, alpha: Array, scale: Array, input_scale: Array) -> Array:
+    return jnp.where(x < 0, lax.expm1(x * input_scale) * (alpha * scale), x * scale)
+
+
+def _elu_backward(grad: Array, alpha: Array, scale: Array, input_scale: Array, is_result: bool, x: Array) -> Array:
+    below = x + alpha * scale if is_result else alpha * scale * lax.exp(x * input_scale)
+    return grad * jnp.where(x <= 0, input_scale * below, scale)
+
+
+def _softplus(x: Array, beta: Array, threshold: Array) -> Array:
+    return jnp.where(x * beta > threshold, x, lax.log1p(lax.exp(x * beta)) / beta)
+
+
+def _softplus_backward(grad: Array, x: Array, beta: Array, threshold: Array) -> Array:
+    return jnp.where(x * beta > threshold, grad, grad * lax.logistic(x * beta))
+
+
+def _hardswish_backward(grad: Array, x: Array) -> Array:
+    return jnp.where(x <= -3, 0, jnp.where(x < 3, grad * (x / 3 + 0.5), grad))
+
+
+def log_sigmoid(x: Array) -> Array:
+    return jnp.minimum(x, 0) - lax.log1p(lax.exp(-abs(x)))
+
+
 pointwise("relu", lambda x: jnp.maximum(x, 0))
 pointwise("threshold", lambda x, threshold, value: jnp.where(x <= threshold, value, x))
 pointwise("threshold_backward", lambda grad, x, threshold: jnp.where(x <= threshold, 0, grad))
@@ -43,6 +69,61 @@ pointwise("tanh_backward", lambda grad, y: grad * jnp.conj(1 - y * y))
 pointwise("silu", lambda x: x * lax.logistic(x))
 pointwise("gelu", _gelu)
 pointwise("gelu_backward", _gelu_backward)
+pointwise("elu", _elu)
+pointwise("elu_backward", _elu_backward)
+pointwise("softplus", _softplus)
+pointwise("softplus_backward", _softplus_backward)
+pointwise("mish", lambda x: x * lax.tanh(lax.log1p(lax.exp(x))))
+pointwise("hardsigmoid", lambda x: jnp.clip(x + 3, 0, 6) / 6)
+pointwise("hardsigmoid_backward", lambda grad, x: jnp.where((x > -3) & (x < 3), grad / 6, 0))
+pointwise("hardswish", lambda x: x * jnp.clip(x + 3, 0, 6) / 6)
+pointwise("hardswish_backward", _hardswish_backward)
+pointwise("softshrink", lambda x, width: jnp.where(abs(x) <= width, 0, x - jnp.sign(x) * width))
+pointwise("log_sigmoid_backward", lambda grad, x, _buffer: grad * lax.logistic(-x))
+pointwise("_prelu_kernel", lambda x, slope: jnp.where(x > 0, x, x * slope))
+
+
+@lowers("hardshrink_backward softshrink_backward", runtime=["*"])
+def shrink_backward(op: Op, grad: Array, x: Array, width: Array) -> Array:
+    return jnp.where(abs(x) <= convert(width, x.dtype), 0, convert(grad, op.dtype))
+
+
+lowers("hardshrink", runtime=["*"])(lambda op, x, width: shrink_backward(op, x, x, width))
+
+
+@lowers("log_sigmoid_forward")
+def log_sigmoid_forward(op: Op, x: Array) -> tuple[Array, Array]:
+    return convert(log_sigmoid(widen(x)), op.dtype), convert(lax.exp(-abs(widen(x))), op.dtype)
+
+
+@lowers("_prelu_kernel_backward")
+def prelu_backward(op: Op, grad: Array, x: Array, slope: Array) -> tuple[Array, Array]:
+    return jnp.where(x > 0, grad, grad * slope), jnp.where(x > 0, 0, grad * x)
+
+
+@lowers("glu")
+def glu(op: Op, x: Array, dim: int) -> Array:
+    value, gate = jnp.split(widen(x), 2, dim)
+    return convert(value * lax.logistic(gate), op.dtype)
+
+
+@lowers("glu_backward")
+def glu_backward(op: Op, grad: Array, x: Array, dim: int) -> Array:
+    value, gate = jnp.split(widen(x), 2, dim)
+    opening = lax.logistic(gate)
+    passed = widen(grad) * opening
+    return convert(jnp.concatenate([passed, passed * value * (1 - opening)], dim), op.dtype)
+
+
+@lowers("rrelu_with_noise rrelu_with_noise.out")
+def rrelu(op: Op, x: Array, noise: Array, low: float, high: float, training: bool, _generator: None) -> list[Array]:
+    if not training:
+        return [noise, convert(jnp.where(x > 0, x, widen(x) * ((low + high) / 2)), x.dtype)]
+    slopes = jnp.where(x <= 0, jax.random.uniform(op.key(), x.shape, widen(x).dtype, low, high), 1)
+    return [convert(slopes, noise.dtype), convert(widen(x) * slopes, x.dtype)]
+
+
+lowers("rrelu_with_noise_")(lambda *arguments: rrelu(*arguments)[::-1])
 
 
 def _shifted(x: Array, axes: tuple[int, ...]) -> Array:
@@ -81,3 +162,16 @@ def softmax_backward(op: Op, grad: Array, y: Array, dim: int, _input_dtype: obje
 def log_softmax_backward(op: Op, grad: Array, y: Array, dim: int, _input_dtype: object) -> Array:
     grad, y = widen(grad), widen(y)
     return convert(grad - lax.exp(y) * grad.sum(axes_of(y, dim), keepdims=True), op.dtype)
+
+
+@lowers("_masked_softmax")
+def masked_softmax(op: Op, x: Array, hidden: Array, dim: int | None, mask_type: int | None) -> Array:
+    if mask_type == 1 and hidden.ndim == 2 and x.ndim == 4:  # a padding mask, by batch and key
+        hidden = hidden[:, None, None, :]
+    return softmax(op, jnp.where(hidden, -np.inf, x), -1 if dim is None else dim, False)
+
+
+@lowers("_masked_softmax_backward")
+def masked_softmax_backward(op: Op, grad: Array, y: Array, hidden: Array, dim: int | None) -> Array:
+    grad, y = jnp.where(hidden, 0, grad), jnp.where(hidden, 0, y)
+    return softmax_backward(op, grad, y, -1 if dim is None else dim, None)

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_pjrt._lowering.activations import log_sigmoid
 from torch_pjrt._lowering.context import Op
 from torch_pjrt._lowering.dtypes import convert, widen
 from torch_pjrt._lowering.table import lowers
@@ -95,3 +97,77 @@ def binary_cross_entropy_backward(
     slope = widen(grad) * (x - target) / jnp.maximum((1 - x) * x, 1e-12)
     slope = slope if weight is None else slope * widen(weight)
     return convert(slope / x.size if reduction == MEAN else slope, op.dtype)
+
+
+@lowers("binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    op: Op, x: Array, target: Array, weight: Array | None, positive_weight: Array | None, reduction: int
+) -> Array:
+    x, target = widen(x, op.dtype), widen(target, op.dtype)
+    boost = 1 if positive_weight is None else (widen(positive_weight, op.dtype) - 1) * target + 1
+    losses = (1 - target) * x - boost * log_sigmoid(x)
+    return convert(reduced(losses if weight is None else losses * widen(weight, op.dtype), reduction), op.dtype)
+
+
+@lowers("soft_margin_loss")
+def soft_margin_loss(op: Op, x: Array, target: Array, reduction: int) -> Array:
+    return convert(reduced(lax.log1p(lax.exp(-widen(x) * widen(target, op.dtype))), reduction), op.dtype)
+
+
+@lowers("soft_margin_loss_backward")
+def soft_margin_loss_backward(op: Op, grad: Array, x: Array, target: Array, reduction: int) -> Array:
+    target = widen(target, op.dtype)
+    slope = -target * lax.logistic(-widen(x) * target) * widen(grad, op.dtype)
+    return convert(slope / x.size if reduction == MEAN else slope, op.dtype)
+
+
+def _hinge(margins: Array, counted: Array) -> Array:
+    return jnp.where(counted & (margins > 0), margins, 0)
+
+
+def _gradient(op: Op, loss: Callable[[Array], Array], grad: Array, x: Array) -> Array:
+    value, pullback = jax.vjp(loss, widen(x))
+    return convert(pullback(widen(grad).reshape(value.shape))[0], op.dtype)
+
+
+def _multi_margin(x: Array, target: Array, p: float, margin: float, weight: Array | None, reduction: int) -> Array:
+    x, target = jnp.atleast_2d(x), target.reshape(-1, 1)
+    is_target = jnp.arange(x.shape[1]) == target
+    hinges = _hinge(margin - jnp.where(is_target, x, 0).sum(1, keepdims=True) + x, ~is_target)
+    hinges = hinges if int(p) == 1 else hinges * hinges
+    hinges = hinges if weight is None else hinges * widen(weight).ravel()[target]
+    return reduced(hinges.mean(1), reduction)
+
+
+@lowers("multi_margin_loss")
+def multi_margin_loss(op: Op, x: Array, target: Array, *options: Any) -> Array:
+    target = op.checked_index(target, jnp.atleast_1d(x).shape[-1], RuntimeError)
+    return convert(_multi_margin(widen(x), target, *options), op.dtype).reshape(op.shape)
+
+
+@lowers("multi_margin_loss_backward")
+def multi_margin_loss_backward(op: Op, grad: Array, x: Array, target: Array, *options: Any) -> Array:
+    return _gradient(op, lambda x: _multi_margin(x, target, *options), grad, x)
+
+
+def _multilabel_margin(x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
+    """The loss, and which classes are targets. A row's targets end at its first -1."""
+    x, target = jnp.atleast_2d(x), jnp.atleast_2d(target)
+    listed = lax.cummin(target, 1) >= 0
+    is_target = (listed[:, :, None] & (target[:, :, None] == jnp.arange(x.shape[1]))).any(1)
+    scores = jnp.take_along_axis(x, target, 1, mode="clip")
+    hinges = _hinge(1 - scores[:, :, None] + x[:, None, :], listed[:, :, None] & ~is_target[:, None, :])
+    return reduced(hinges.sum((1, 2)) / x.shape[1], reduction), is_target
+
+
+@lowers("multilabel_margin_loss_forward")
+def multilabel_margin_loss(op: Op, x: Array, target: Array, reduction: int) -> list[Array]:
+    holds = (target >= -1) & (target < jnp.atleast_1d(x).shape[-1])
+    op.require(holds, RuntimeError, "target {} is out of range", target)
+    results = _multilabel_margin(widen(x), target, reduction)
+    return [convert(result, spec.dtype).reshape(spec.shape) for result, spec in zip(results, op.results)]
+
+
+@lowers("multilabel_margin_loss_backward")
+def multilabel_margin_loss_backward(op: Op, grad: Array, x: Array, target: Array, reduction: int, _: Array) -> Array:
+    return _gradient(op, lambda x: _multilabel_margin(x, target, reduction)[0], grad, x)
