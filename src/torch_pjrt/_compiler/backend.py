@@ -57,10 +57,10 @@ class _GraphRunner:
     def __call__(self, arguments: list[Any]) -> list[Any]:
         inputs = list(arguments)
         arguments.clear()
-        if not self.is_capturable:
+        if not self.is_capturable or dispatch.overridden:
             return self._op_by_op(inputs)
         shapes = None if self.is_static else tuple([_layout(value) for value in inputs])
-        key = (shapes, dispatch.generation, planner.matmul_precision())
+        key = (shapes, planner.matmul_precision())
         runner = self.captures.get(key)
         if runner is None:
             if len(self.captures) >= MOST_CAPTURES:

@@ -37,16 +37,7 @@ class Route:
 _routes: list[Route] = []
 recipes: dict[bytes, native.Recipe] = {}  # the shim looks here first
 _answers: dict[bytes, Answer] = {}  # for calls that need Python each time
-generation = 0
-
-
-def forget_plans() -> None:
-    """Plan every call anew, so that no decomposition or compiled graph keeps a kernel that was replaced."""
-    global generation
-    with recorder.lock:
-        generation += 1
-        recipes.clear()
-        _answers.clear()
+overridden: set[str] = set()  # ops whose xla kernel is a user's, which has to see every call
 
 
 def connect() -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections.abc import Callable
 
 import torch
 
@@ -10,6 +11,7 @@ from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._shim import native
 
 _starting = threading.RLock()
+after_start: list[Callable[[], None]] = []
 
 
 def install() -> None:
@@ -38,3 +40,5 @@ def start() -> None:
         steps.connect()
         native.open(count, client.total_memory())
         autograd.ensure_queues()
+        for callback in after_start:
+            callback()

@@ -45,6 +45,9 @@ def connect(
 def plainly(function: Callable[[], Any]) -> Any:
     """Call `function` below autograd, autocast, functorch and any mode."""
 
+def is_serving() -> bool:
+    """Whether this thread is planning, replaying or falling back for the device."""
+
 def with_numbers_as_tensors(call: Callable[[], Any]) -> Any: ...
 def route(namespace: str, name: str, operator_id: int, runtime_mask: int) -> None: ...
 def call_operator(name: str, overload: str, arguments: Sequence[Any]) -> list[Any]: ...

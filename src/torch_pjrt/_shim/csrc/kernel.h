@@ -29,6 +29,7 @@ struct Recipe {
 };
 
 inline py::handle recipes, resolve_callback, record_callback, fallback_callback;
+inline thread_local bool is_serving = false;
 
 // Python code that serves an op runs below autograd, autocast, functorch and any mode.
 class PlainDispatch {
@@ -37,10 +38,14 @@ class PlainDispatch {
       c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
   const at::impl::TorchFunctionDisabledState previous_ = at::impl::PythonTorchFunctionTLS::get_disabled_state();
   const c10::AutoGradMode no_grad_{false};
+  const bool was_serving_ = std::exchange(is_serving, true);
 
  public:
   PlainDispatch() { at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED); }
-  ~PlainDispatch() { at::impl::PythonTorchFunctionTLS::set_disabled_state(previous_); }
+  ~PlainDispatch() {
+    at::impl::PythonTorchFunctionTLS::set_disabled_state(previous_);
+    is_serving = was_serving_;
+  }
 };
 
 inline py::object number_to_python(const c10::Scalar& number) {

@@ -98,6 +98,7 @@ static void bind_kernel(py::module_& m) {
     const PlainDispatch plain;
     return function();
   });
+  m.def("is_serving", [] { return is_serving; });
   m.def("with_numbers_as_tensors", [](const py::function& call) {
     const torch::jit::ToIValueAllowNumbersAsTensors wrap_numbers(true);
     return call();
