@@ -15,6 +15,7 @@ from torch.testing._internal.common_methods_invocations import (
     foreach_unary_op_db,
     op_db,
 )
+from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils import _pytree as pytree
 
 import torch_pjrt
@@ -160,8 +161,9 @@ def compare(entry, check, dtype, count, seed):
         except Exception:
             return None
 
-    torch.manual_seed(seed)
-    samples = list(entry.sample_inputs("cpu", dtype, requires_grad=check == "gradients"))
+    set_rng_seed(seed)
+    # Not by `sample_inputs`, which takes longer to inspect the stack than we take to compile.
+    samples = list(entry.sample_inputs_func(entry, "cpu", dtype, check == "gradients"))
     random.Random(seed).shuffle(samples)
     runs = []
     for sample in samples:
@@ -208,8 +210,11 @@ def _error_of(entry, sample, device):
 
 
 def compare_errors(entry, seed):
-    torch.manual_seed(seed)
-    cases = [(case.sample_input, _error_of(entry, case.sample_input, "cpu")) for case in entry.error_inputs("cpu")]
+    set_rng_seed(seed)
+    cases = [
+        (case.sample_input, _error_of(entry, case.sample_input, "cpu"))
+        for case in entry.error_inputs_func(entry, "cpu")
+    ]
     cases = [(sample, wanted) for sample, wanted in cases if wanted is not None]
     if not cases:
         raise NothingToCheck

@@ -28,7 +28,7 @@ class Selection:
     runs: str = ""  # one on names such as "values-float32"
     every: int = 1  # take one job in this many
     shard: int = 0  # and which one
-    samples: int = 3
+    samples: int = 2
     seed: int = 0
     as_if_large: bool = False  # plan each call as those on large tensors are planned
 

@@ -58,7 +58,7 @@ def _zeta(power: Array, start: Array) -> Array:
 
     first = (jnp.zeros_like(start), jnp.where(is_pole | is_complex, 1, start))
     total, base = lax.while_loop(lambda state: (state[1] < 0).any(), add_term, first)
-    total += jnp.where(power == np.inf, base**-power, lax.zeta(power, base))
+    total += jnp.where(power >= 40 * (base + 1), base**-power, lax.zeta(power, base))  # only one term counts
     value = jnp.where(is_pole, np.inf, jnp.where(is_complex, np.nan, total))
     return jnp.where(power == 1, np.inf, jnp.where(power < 1, np.nan, value))
 
