@@ -34,7 +34,7 @@ for _base in ["linalg_cholesky_ex", "linalg_inv_ex", "linalg_lu_factor_ex", "lin
 def cholesky(x: torch.Tensor, upper: bool, out: torch.Tensor | None = None) -> torch.Tensor:
     factor, info = torch.linalg.cholesky_ex(x, upper=upper)
     aten._linalg_check_errors(info, "cholesky", is_matrix=x.ndim == 2)
-    return factor if out is None else staging.write_out(out, factor)
+    return staging.returned(factor, out)
 
 
 @functools.cache
@@ -60,8 +60,7 @@ _LSTSQ = Operator(torch._C._get_schema("aten::linalg_lstsq", ""))
 
 @handles("linalg_lstsq linalg_lstsq.out")
 def least_squares(a: torch.Tensor, b: torch.Tensor, cutoff: float | None, driver: str | None, *outs: Any) -> Any:
-    if a.device != b.device:
-        raise RuntimeError(f"linalg.lstsq: Expected all tensors on the same device, found {a.device} and {b.device}")
+    staging.require_one_device("linalg.lstsq", a, b)
     driver = (driver or "gelsy").lower()
     if a.numel() == 0 or b.numel() == 0:
         blanks = probe(_LSTSQ, [a, b, cutoff, driver]).returns
@@ -69,7 +68,7 @@ def least_squares(a: torch.Tensor, b: torch.Tensor, cutoff: float | None, driver
     else:
         _check_least_squares(tuple(a.shape), a.dtype, tuple(b.shape), b.dtype, driver)
         results = _least_squares(a, b, cutoff, driver)
-    return [staging.write_out(out, result) for out, result in zip(outs, results)] if outs else results
+    return [staging.returned(result, out) for out, result in zip(outs, results)] if outs else results
 
 
 @functools.lru_cache(maxsize=256)

@@ -38,10 +38,16 @@ def _function_for(label: str, stage: Stage, **settings: Hashable) -> ArrayFuncti
     return ArrayFunction(prepare)
 
 
-def write_out(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    """Give a handler's result to the out= argument of its op."""
-    if out.device != result.device:
-        raise RuntimeError(f"Expected out tensor to be on the same device, but found {out.device} and {result.device}")
+def require_one_device(name: str, a: torch.Tensor, b: torch.Tensor) -> None:
+    if a.device != b.device:
+        raise RuntimeError(f"{name}: Expected all tensors to be on the same device, found {a.device} and {b.device}")
+
+
+def returned(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+    """A handler's result, or the out= argument of its op once that holds it."""
+    if out is None:
+        return result
+    require_one_device("out=", out, result)
     if out.dtype != result.dtype:
         raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {out.dtype} instead")
     return out.resize_(result.shape).copy_(result)

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._lowering.context import Op
-from torch_pjrt._lowering.dtypes import convert
+from torch_pjrt._lowering.table import lowers
 
 
 def _row_order(rows: Array) -> Array:
@@ -30,17 +30,10 @@ def unique(op: Op, x: Array, *, sort: bool) -> list[Array]:
     return [groups[-1] + 1, x[firsts], blank.at[order].set(groups), blank.at[groups].add(1)]
 
 
-def bincount(op: Op, x: Array, weights: Array | None = None, *, size: int) -> list[Array]:
-    if weights is None:
-        weights = jnp.ones(x.shape, np.int64)
-    elif weights.dtype != np.float32:
-        weights = convert(weights, np.dtype(np.float64))
-    return [jnp.zeros(size, weights.dtype).at[x.astype(np.int64)].add(weights)]
-
-
-def repeat_interleave(op: Op, repeats: Array, *, size: int) -> list[Array]:
+@lowers("repeat_interleave.Tensor", needs_real_data=True)
+def repeat_interleave(op: Op, repeats: Array, size: int) -> Array:
     """Each position, as many times as `repeats` says."""
     ends, total = jnp.cumsum(repeats, dtype=np.int64), repeats.sum(dtype=np.int64)
     op.require(repeats >= 0, RuntimeError, "repeats can not be negative, but one is {}", repeats)
     op.require(total == size, RuntimeError, f"output_size is {size}, but the repeats sum to {{}}", total)
-    return [jnp.cumsum(jnp.zeros(size, repeats.dtype).at[ends].add(1, mode="drop"), dtype=repeats.dtype)]
+    return jnp.cumsum(jnp.zeros(size, repeats.dtype).at[ends].add(1, mode="drop"), dtype=repeats.dtype)

@@ -20,7 +20,8 @@ def fill(op: Op, _target: None, value: Array, _non_blocking: bool = False) -> Ar
 
 
 @lowers("zero_", overwrites=True)
-def zero(op: Op, _target: None) -> Array:
+@lowers("_efficientzerotensor")
+def zero(op: Op, *_: Any) -> Array:
     return lax.full(op.shape, 0, op.dtype)
 
 

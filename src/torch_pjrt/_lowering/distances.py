@@ -1,13 +1,16 @@
-"""Distances between rows. XLA fuses the differences into their reduction."""
+"""Distances between rows."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from torch_pjrt._lowering.context import Op
 from torch_pjrt._lowering.table import lowers
+
+_MOST_DIFFERENCES = 1 << 22
 
 
 def _length(differences: Array, p: float) -> Array:
@@ -29,23 +32,39 @@ def _slopes(differences: Array, distances: Array, p: float) -> Array:
     return jnp.where((distances == 0) | (sizes == 0), 0, signs * (sizes / distances) ** (p - 1))
 
 
-def _differences(a: Array, b: Array) -> Array:
-    return a[..., :, None, :] - b[..., None, :, :]
+def _for_each_row(function: Callable[..., Array], a: Array, b: Array, *others: Array) -> Array:
+    """`function` of one row's differences from all of `b`, and of that row of `others`.
+
+    In blocks, since XLA may keep all the differences in memory before it reduces them.
+    """
+    per_row = math.prod(jnp.broadcast_shapes((*a.shape[:-2], 1, 1), b.shape))
+    rows = [jnp.moveaxis(x, -2, 0) for x in (a, *others)]
+    block = max(1, _MOST_DIFFERENCES // max(1, per_row))
+    results = lax.map(lambda row: function(row[0][..., None, :] - b, *row[1:]), rows, batch_size=block)
+    return jnp.moveaxis(results, 0, -2)
 
 
 @lowers("_cdist_forward")
 def cdist(op: Op, a: Array, b: Array, p: float, *_: Any) -> Array:
-    return _length(_differences(a, b), p)
+    if 0 in op.shape:
+        return jnp.zeros(op.shape, op.dtype)
+    return _for_each_row(lambda differences: _length(differences, p), a, b)
 
 
 @lowers("_cdist_backward")
 def cdist_backward(op: Op, grad: Array, a: Array, b: Array, p: float, distances: Array) -> Array:
-    return (grad[..., None] * _slopes(_differences(a, b), distances, p)).sum(-2).reshape(op.shape)
+    def pull(differences: Array, weights: Array, lengths: Array) -> Array:
+        return (weights[..., None] * _slopes(differences, lengths, p)).sum(-2)
+
+    if grad.size == 0 or a.size == 0:
+        return jnp.zeros(op.shape, op.dtype)
+    return _for_each_row(pull, a, b, grad, distances).reshape(op.shape)
 
 
 @lowers("_pdist_forward")
 def pdist(op: Op, x: Array, p: float) -> Array:
-    return cdist(op, x, x, p)[jnp.triu_indices(len(x), 1)] if len(x) > 1 else jnp.zeros(op.shape, op.dtype)
+    square = cdist(op, x, x, p)
+    return square[jnp.triu_indices(len(x), 1)] if square.size else square
 
 
 @lowers("_pdist_backward")

@@ -1,7 +1,5 @@
 """Cholesky, LU, QR, eigenvalue and singular value decompositions, with LAPACK's pivots and info codes."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -47,8 +45,14 @@ def lu_with_order(x: Array) -> tuple[Array, Array, Array]:
     return packed, pivots + 1, order
 
 
+def _require_pivoting(pivot: bool) -> None:
+    if not pivot:
+        raise RuntimeError("linalg.lu_factor: LU without pivoting is not implemented on the xla device")
+
+
 @lowers("linalg_lu_factor_ex")
-def lu_factor(op: Op, x: Array, *_: Any) -> list[Array]:
+def lu_factor(op: Op, x: Array, pivot: bool, _check_errors: bool) -> list[Array]:
+    _require_pivoting(pivot)
     if x.size == 0:
         return zero_results(op)
     packed, pivots, _order = lu_with_order(x)
@@ -65,7 +69,8 @@ def _triangles(packed: Array) -> tuple[Array, Array]:
 
 
 @lowers("linalg_lu")
-def lu(op: Op, x: Array, _pivot: bool) -> list[Array]:
+def lu(op: Op, x: Array, pivot: bool) -> list[Array]:
+    _require_pivoting(pivot)
     if x.size == 0:
         return wanted(op, jnp.broadcast_to(jnp.eye(x.shape[-2], dtype=x.dtype), op.shape), None, None)
     packed, _pivots, order = lu_with_order(x)

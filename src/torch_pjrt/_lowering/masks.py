@@ -14,6 +14,9 @@ from torch_pjrt._lowering.indexing import SAFE, combine_at
 from torch_pjrt._lowering.table import lowers
 
 
+_WRONG_COUNT = "shape mismatch: the values cannot be broadcast to the {} elements that the mask selects"
+
+
 def _ranks(mask: Array) -> Array:
     """For each true element of the flattened mask, how many come before it."""
     return jnp.cumsum(mask.ravel(), dtype=np.int64) - 1
@@ -54,8 +57,14 @@ def masked_scatter_backward(op: Op, grad: Array, mask: Array, sizes: Sequence[in
     return compact(grad, mask, math.prod(sizes)).reshape(sizes)
 
 
+def with_count(op: Op, mask: Array, count: Array) -> list[Array]:
+    """`mask`, which has to select `count` elements."""
+    op.require(mask.sum() == count, RuntimeError, _WRONG_COUNT, mask.sum())
+    return [mask]
+
+
 def assign(op: Op, x: Array, values: Array, *given: Array, present: tuple[bool, ...], accumulate: bool) -> list[Array]:
-    """`index_put` with masks among its indices. `present` is false for each dimension that is taken whole.
+    """`index_put` with a mask among several indices. `present` is false for each dimension that is taken whole.
 
     If the values or the other indices say how many elements the masks must select, that is checked
     when the program runs. Otherwise there is room for as many as they could, and the rest is dropped.
@@ -72,18 +81,12 @@ def assign(op: Op, x: Array, values: Array, *given: Array, present: tuple[bool, 
     if not is_set_by_indices and values.ndim > len(after):
         length = values.shape[-1 - len(after)]
     values = _fitted(convert(values, x.dtype), (*before, *leading, length, *after))
-    if len(given) == 1 and length == 1:
-        mask = masks[0].reshape(*masks[0].shape, *[1] * len(after))
-        values = values.reshape(*before, *[1] * masks[0].ndim, *after)
-        return [jnp.where(mask, x + values if accumulate else values, x)]
-
     counts = jnp.stack([mask.sum() for mask in masks])
     common = length if is_set_by_indices else jnp.where(counts.min() == 0, 0, counts.max())
     message = "shape mismatch: a mask selects {} elements, which cannot be broadcast with the other indices"
     op.require((counts == 1) | (counts == common), IndexError, message, counts)
     if length != 1 and not is_set_by_indices:
-        message = f"shape mismatch: {length} values cannot be broadcast to the {{}} elements that the mask selects"
-        op.require(jnp.equal(common, length), RuntimeError, message, common)
+        op.require(jnp.equal(common, length), RuntimeError, _WRONG_COUNT, common)
     room = max(mask.size for mask in masks) if length == 1 else length
     if x.size == 0 or room == 0:
         return [x]
