@@ -9,7 +9,11 @@ from typing import Any
 import torch
 
 from torch_pjrt import _lowering
-from torch_pjrt._device import decomposing, dynamic_shapes, fallback, functions, linalg, sequences, steps, subscripts, transfer  # noqa: F401 (they add handlers)
+from torch_pjrt._device import (
+    decomposing,
+    fallback,
+    functions,
+)
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.handlers import Handler, handlers
 from torch_pjrt._lowering.context import Unsupported

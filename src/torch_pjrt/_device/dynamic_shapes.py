@@ -15,7 +15,6 @@ from torch_pjrt._trace import operators
 from torch_pjrt._trace.probe import probe
 
 
-
 @handles("equal")
 def equal(a: torch.Tensor, b: torch.Tensor) -> bool:
     staging.require_one_device("equal", a, b)

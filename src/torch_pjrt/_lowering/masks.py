@@ -13,7 +13,6 @@ from torch_pjrt._lowering.dtypes import convert
 from torch_pjrt._lowering.indexing import SAFE, combine_at
 from torch_pjrt._lowering.table import lowers
 
-
 _WRONG_COUNT = "shape mismatch: the values cannot be broadcast to the {} elements that the mask selects"
 
 
