@@ -140,6 +140,8 @@ def _plan(route: Route, arguments: list[Any]) -> planner.Planned:
 def _check_devices(operator: Operator, arguments: Sequence[Any]) -> None:
     written = tensors_in([arguments[position] for position in operator.written])
     devices = {t.device for t in written} | {t.device for t in tensors_in(arguments) if t.ndim or not t.is_cpu}
+    if any(isinstance(a, torch.Generator) for a in arguments) and {d.type for d in devices} == {"cpu"}:
+        raise RuntimeError("Expected a 'cpu' device type for generator but found 'xla'")
     if len(devices) > 1:
         first, second = sorted(map(str, devices), reverse=True)[:2]
         raise RuntimeError(

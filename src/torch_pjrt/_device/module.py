@@ -132,7 +132,7 @@ def get_rng_state(device: _Device = "xla") -> torch.Tensor:
 
 
 def set_rng_state(new_state: torch.Tensor, device: _Device = "xla") -> None:
-    native.default_generator(_index(device)).set_state(new_state)
+    native.default_generator(_index(device)).set_state(new_state.cpu())  # torch.load may have moved it
 
 
 def get_rng_state_all() -> list[torch.Tensor]:

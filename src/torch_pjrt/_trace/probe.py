@@ -148,5 +148,6 @@ def _check_shrunken(operator: Operator, arguments: Sequence[Any]) -> None:
     try:
         operator(_dummies(operator, arguments, shrink))
     except Exception as error:
-        if _ABOUT_DTYPES.search(str(error)):  # other complaints may be about the shrinking
+        has_sizes_to_match = len(tensors_in(arguments)) > 1 or any(type(n) is int for n in leaves(arguments))
+        if _ABOUT_DTYPES.search(str(error)) or not has_sizes_to_match:  # or it may be about the shrinking
             raise
