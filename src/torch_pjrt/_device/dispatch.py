@@ -9,13 +9,9 @@ from typing import Any
 import torch
 
 from torch_pjrt import _lowering
-from torch_pjrt._device import (
-    decomposing,
-    fallback,
-    functions,
-)
+from torch_pjrt._device import decomposing, fallback, functions
 from torch_pjrt._device.dynamo import hidden_from_dynamo
-from torch_pjrt._device.handlers import Handler, handlers
+from torch_pjrt._device.handlers import Handler, handlers, load_handlers
 from torch_pjrt._lowering.context import Unsupported
 from torch_pjrt._lowering.table import Lowering, decompositions, lowerings
 from torch_pjrt._shim import native
@@ -46,6 +42,7 @@ overridden: set[str] = set()  # ops whose xla kernel is a user's, which has to s
 
 def connect() -> None:
     _lowering.load_families()
+    load_handlers()
     callbacks = (resolve, recorder.record, _fall_back)
     native.connect(recipes, *map(hidden_from_dynamo, callbacks))  # type: ignore[arg-type]
     served = {*handlers, *lowerings, *decompositions}

@@ -5,6 +5,7 @@ result, or NotImplemented to leave the call to the lowering. A call that it leav
 by its signature, so the handler must decide by metadata alone, unless it asks for `every_call`.
 """
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -19,6 +20,12 @@ class Handler:
 
 
 handlers: dict[str, Handler] = {}
+_MODULES = ["dynamic_shapes", "linalg", "sequences", "steps", "subscripts", "transfer"]
+
+
+def load_handlers() -> None:
+    for name in _MODULES:
+        importlib.import_module(f"{__package__}.{name}")
 
 
 def handles(names: str, every_call: bool = False) -> Callable[[F], F]:
