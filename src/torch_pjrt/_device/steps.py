@@ -50,3 +50,4 @@ def _finish() -> None:
         with recorder.lock:
             executor.queue.clear()
             executor.wait()
+            executor.raise_unreported()  # Python prints it, and goes on exiting

@@ -1,0 +1,45 @@
+# Each target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+# The release that the project is developed on. `make versions` tries others.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check '$(TORCH)'
+
+.PHONY: demo test lint benchmark opinfo versions
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m torch_pjrt build
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.dev
+	$(BIN)/python benchmarks/speed.py --chart docs/speed.png
+	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/memory.py
+
+opinfo: $(VENV)/.dev
+	$(BIN)/python tests/opinfo --write-docs
+
+versions:
+	.ci/versions
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	@echo "Installing torch, jax and torch-pjrt into $(VENV)"
+	$(INSTALL) --editable . tqdm
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	@echo "Installing torch, jax, torch-pjrt and the test tools into $(VENV)"
+	$(INSTALL) --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,96 @@
+"""What the device costs besides the steady step: importing, recording, compiling, and shapes that change."""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib import import_module
+
+import torch
+from harness import in_new_process, median_seconds, print_table, seconds_of
+
+
+def import_seconds() -> float:
+    return seconds_of(lambda: import_module("torch_pjrt"))
+
+
+def op_microseconds(device: str) -> float:
+    import torch_pjrt
+
+    x = torch.ones(8, 8).to(device)
+
+    def record() -> None:
+        for _ in range(100):
+            (x @ x + x).tanh().mul_(0.5)
+
+    times = []
+    for _ in range(50):
+        times.append(seconds_of(record))
+        torch_pjrt.sync()
+    return sorted(times)[25] / 400 * 1e6
+
+
+def host_milliseconds(depth: int) -> float:
+    """Recording a training step and handing it to XLA, on tensors too small for the device's time to count."""
+    from workloads import Workload
+
+    import torch_pjrt  # noqa: F401
+
+    model = torch.nn.Sequential(*(layer for _ in range(depth) for layer in (torch.nn.Linear(4, 4), torch.nn.Tanh())))
+    step = Workload(model, (torch.ones(2, 4),), lambda model, x: model(x).sum(), trains=True).step_on("xla")
+    step()
+    return median_seconds(step, 1.0) * 1e3
+
+
+def first_steps_seconds(name: str) -> float:
+    from workloads import WORKLOADS
+
+    import torch_pjrt  # noqa: F401
+
+    step = WORKLOADS[name]().step_on("xla")
+    return seconds_of(lambda: [step() for _ in range(3)])
+
+
+def many_lengths(device: str) -> tuple[float, float]:
+    """The seconds that 50 training steps take, each on another sequence length, and the last loss."""
+    from workloads import llama, next_token_loss
+
+    import torch_pjrt  # noqa: F401
+
+    torch.manual_seed(0)
+    model, losses = llama().to(device), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def train() -> None:
+        for length in torch.randperm(50).mul(3).add(100).tolist():
+            loss = next_token_loss(model, torch.randint(1, 8192, (4, length)).to(device))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+
+    return seconds_of(train), losses[-1]
+
+
+def rows() -> Iterator[tuple[str, str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        first, later = (in_new_process(import_seconds, XDG_CACHE_HOME=folder) for _ in range(2))
+        yield "import, after torch: the first, later ones", f"{first:.1f} s, {later:.2f} s"
+        cold, warm = (in_new_process(first_steps_seconds, "gpt2_train", TORCH_PJRT_CACHE=folder) for _ in range(2))
+        yield "gpt2_train, first 3 steps: cold, from the disk cache", f"{cold:.1f} s, {warm:.1f} s"
+    recorded, run = (in_new_process(op_microseconds, device) for device in ("xla", "cpu"))
+    yield "one small op: recorded, run by CPU eager", f"{recorded:.1f} µs, {run:.1f} µs"
+    shallow, deep = (in_new_process(host_milliseconds, depth) for depth in (20, 200))
+    yield (
+        "a training step on tiny tensors: 20 layers, 200 layers",
+        f"{shallow:.1f} ms, {deep:.1f} ms ({deep / shallow:.1f}x)",
+    )
+    generating = in_new_process(first_steps_seconds, "llama_generate", TORCH_PJRT_MODE="auto")
+    yield "llama_generate in auto mode, first 3 calls, cold", f"{generating:.1f} s"
+    (cpu, expected), (xla, loss) = (in_new_process(many_lengths, d, TORCH_PJRT_MODE="auto") for d in ("cpu", "xla"))
+    if abs(loss - expected) > 1e-3 * expected:
+        sys.exit(f"Training on 50 lengths ended at the loss {loss}, but on the CPU at {expected}.")
+    yield "training on 50 lengths in auto mode, cold: device, CPU eager", f"{xla:.1f} s, {cpu:.1f} s ({xla / cpu:.1f}x)"
+
+
+if __name__ == "__main__":
+    print_table(["measure", "figure"], rows())

@@ -1,0 +1,114 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_matches_cpu
+from torch import nn
+
+import torch_pjrt
+from torch_pjrt._trace import recorder
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+def compiled_on_device(function, **options):
+    compiled = torch.compile(function, backend="pjrt", **options)
+    return lambda x, *rest: (compiled if x.is_xla else function)(x, *rest)
+
+
+def test_training_follows_the_cpu_in_one_program_a_step():
+    start = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten(), nn.Linear(12, 2))
+
+    def train(x):
+        model = copy.deepcopy(start).to(x.device)
+        forward, optimizer = compiled_on_device(model, fullgraph=True), torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            forward(x).square().mean().backward()
+            optimizer.step()
+        assert torch_pjrt.metrics().executions == 3
+        return model.state_dict()
+
+    assert_matches_cpu(train, torch.randn(4, 2, 4, 4))
+
+
+def test_a_graph_is_recorded_as_one_node():
+    function, x = torch.compile(lambda x: x.sin().cos().exp() + x, backend="pjrt"), torch.ones(3).to("xla")
+    function(x).cpu()
+    function(x)
+    assert len(recorder.stack[-1][0].nodes) == 1
+
+
+def test_input_mutation_and_aliased_results():
+    def mutate(x):
+        x[0].mul_(2)
+        y = x + 1
+        return x.t(), y, y[1]
+
+    def run(x):
+        transposed, y, row = compiled_on_device(mutate)(x)
+        transposed.add_(1), row.zero_()
+        return x, y
+
+    assert_matches_cpu(run, torch.randn(2, 3))
+
+
+def test_graph_breaks_and_changing_shapes():
+    def branching(x, scale):
+        y = x.softmax(0) * scale
+        return y.t().flatten() if y.sum() > 6 else -y * x.shape[0]
+
+    function = compiled_on_device(branching)
+    for length in (2, 3, 5, 3):
+        assert_matches_cpu(function, torch.randn(length, 2), length + 0.5, grad=True)
+
+
+def test_random_numbers_are_fresh_and_the_same_as_without_compiling():
+    def noisy(x):
+        return F.dropout(x) + torch.rand_like(x)
+
+    def two_calls(function):
+        torch.manual_seed(0)
+        return [function(torch.ones(50).to("xla")).tolist() for _ in range(2)]
+
+    first, second = two_calls(torch.compile(noisy, backend="pjrt"))
+    assert first != second
+    assert [first, second] == two_calls(noisy)
+
+
+def test_a_bad_index_raises():
+    with pytest.raises(IndexError, match="index 4"):
+        torch.compile(lambda x, i: x[i], backend="pjrt")(torch.ones(2).to("xla"), torch.tensor([4]).to("xla")).cpu()
+
+
+def test_options_reach_xla(tmp_path):
+    torch.compile(torch.sin, backend="pjrt", options={"xla_dump_to": str(tmp_path)})(torch.ones(2).to("xla")).cpu()
+    assert list(tmp_path.iterdir())
+
+
+def test_a_compiled_optimizer_step():
+    def train(x):
+        weight = nn.Parameter(x.clone())
+        optimizer = torch.optim.Adam([weight], 0.1)
+        step = compiled_on_device(lambda _: optimizer.step())
+        for _ in range(3):
+            weight.grad = weight.detach().sin()
+            step(x)
+        return weight
+
+    assert_matches_cpu(train, torch.randn(3))
+
+
+def test_bare_compile_serves_the_device_and_leaves_the_cpu_to_inductor(monkeypatch):
+    from torch._inductor import compile_fx
+
+    seen = []
+    monkeypatch.setattr(
+        compile_fx, "compile_fx", lambda graph, inputs, **_: seen.append(inputs[0].device.type) or graph
+    )
+    assert_matches_cpu(torch.compile(lambda x: x.sin() + torch.ones(3, device=x.device.type)), torch.randn(3))
+    assert seen == ["cpu"]

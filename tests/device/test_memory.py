@@ -1,0 +1,50 @@
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import torch_pjrt
+from torch_pjrt._trace import values
+
+
+def test_memory_allocated_follows_live_tensors():
+    before = torch.xla.memory_allocated()
+    x = torch.ones(1000, device="xla")
+    view = x[1:]
+    del x
+    assert torch.xla.memory_allocated() == before + 4000
+    del view
+    assert torch.xla.memory_allocated() == before
+    assert torch.xla.max_memory_allocated() >= before + 4000
+
+
+def test_dead_tensors_give_their_buffers_back():
+    torch.xla.empty_cache()
+    before = len(values.contents)
+    for _ in range(20):
+        (torch.ones(8).to("xla") + 1).cpu()
+    torch.xla.empty_cache()
+    assert len(values.contents) == before
+
+
+def test_an_update_in_place_reuses_its_buffer():
+    x = torch.ones(100_000).to("xla").add_(1)
+    torch_pjrt.sync(wait=True)
+    (old,) = (value.array for value in values.contents.values() if value.kind.shape == (100_000,))
+    assert x.add_(1)[0].item() == 3
+    assert old.is_deleted()
+
+
+def test_checkpointing_lowers_the_peak():
+    blocks = [nn.Sequential(nn.Linear(32, 512), nn.Tanh(), nn.Linear(512, 32)).to("xla") for _ in range(12)]
+
+    def peak(run):
+        x = torch.randn(2048, 32).to("xla").requires_grad_()
+        torch.xla.reset_peak_memory_stats()
+        before = torch.xla.memory_allocated()
+        for block in blocks:
+            x = run(block, x)
+        x.sum().backward()
+        torch_pjrt.sync(wait=True)
+        return torch.xla.max_memory_allocated() - before
+
+    assert peak(lambda block, x: checkpoint(block, x, use_reentrant=False)) < peak(lambda block, x: block(x)) / 2
