@@ -75,6 +75,9 @@ def bernoulli_of_each(op: Op, _target: None, p: Array, _generator: None) -> Arra
     return bernoulli(op, None, p)
 
 
+lowers("bernoulli.out")(lambda op, p, generator: bernoulli_of_each(op, None, p, generator))
+
+
 @lowers("native_dropout", runtime=["p"])
 def dropout(op: Op, x: Array, p: Array, train: bool | None) -> tuple[Array, Array]:
     if train is False:
