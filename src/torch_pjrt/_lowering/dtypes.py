@@ -61,6 +61,8 @@ def convert(x: Any, dtype: np.dtype) -> Array:
         return x
     if dtype == np.bool_:
         return x != 0
+    if x.dtype == np.bool_ and is_inexact(dtype):
+        x = lax.convert_element_type(x, np.uint8)  # or XLA turns `mask * y` into a select, which loses y's NaNs
     if x.dtype.kind == "c" and dtype.kind != "c":
         x = x.real
     if is_floating(x.dtype) and dtype.kind in "iu" and dtype.itemsize < 4:
