@@ -29,6 +29,7 @@ RANDOM = re.compile(
     r"|^(bernoulli|cauchy|exponential|geometric|log_normal|multinomial|normal|uniform)\b"
 )
 UP_TO_PHASE = re.compile(r"^(linalg\.)?(svd|eig|eigh)$")
+ANY_INDEX_OF_A_TIE = {"topk": 1, "kthvalue": 1, "mode": 0}  # and where `dim` is among the sample's arguments
 NOT_FOR_THIS_DEVICE = re.compile(r"jiterator|^torch\.ops|^torch\._")
 READS_OUTSIDE_ITS_INPUT = re.compile(r"partial_views")
 
@@ -90,8 +91,13 @@ def _with_gaps(tensor):
     return tensor.new_zeros(*tensor.shape[::-1], 2)[..., 1].permute(reverse).copy_(tensor)
 
 
-def values(entry, arguments, keywords, _sample):
-    return entry.op(*arguments, **keywords)
+def values(entry, arguments, keywords, sample):
+    result = entry.op(*arguments, **keywords)
+    if entry.name not in ANY_INDEX_OF_A_TIE:
+        return result
+    x, (found, indices) = arguments[0], result
+    dim = (*sample.args[ANY_INDEX_OF_A_TIE[entry.name] :], keywords.get("dim", -1))[0]
+    return found, x.gather(dim, indices if indices.ndim == x.ndim else indices.unsqueeze(dim))
 
 
 def gradients(entry, arguments, keywords, sample):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.context import Op, Unsupported
 from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
 from torch_pjrt._lowering.table import lowers
 
@@ -199,6 +199,8 @@ def where(op: Op, condition: Array, a: Array, b: Array) -> Array:
 
 @lowers("masked_fill.Scalar masked_fill.Tensor", runtime=["*"])
 def masked_fill(op: Op, x: Array, mask: Array, value: Array) -> Array:
+    if value.dtype.kind == "c" and op.dtype.kind != "c":
+        raise Unsupported("a complex value fits a real tensor only if its imaginary part is zero")
     return jnp.where(mask, convert(value, op.dtype), x)
 
 

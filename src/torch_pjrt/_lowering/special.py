@@ -22,9 +22,9 @@ def log_add_exp(a: Array, b: Array) -> Array:
     )
 
 
-def _in_float64(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+def _in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
     """For series whose terms cancel, so that float32 would lose most of its digits."""
-    return lambda a, b: function(*jnp.broadcast_arrays(a.astype(np.float64), b.astype(np.float64))).astype(a.dtype)
+    return lambda *xs: function(*jnp.broadcast_arrays(*(x.astype(np.float64) for x in xs))).astype(xs[0].dtype)
 
 
 def _times_logarithm(logarithm: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
@@ -94,6 +94,23 @@ def _incomplete_gamma(function: Callable[[Array, Array], Array], at_zero: int) -
     return with_limits
 
 
+@_in_float64
+def _dirichlet_grad(x: Array, alpha: Array, total: Array) -> Array:
+    """How a Beta(alpha, total - alpha) sample at a fixed quantile moves with alpha, over 1 - x.
+
+    XLA cannot differentiate the distribution function by alpha, so that is a central difference, of
+    the logarithm of whichever tail is the smaller.
+    """
+    beta, step = total - alpha, 1e-4 * jnp.minimum(alpha, lax.sqrt(alpha))
+    is_left = x < (alpha + 1) / (total + 2)
+    alphas = jnp.stack([alpha - step, alpha + step])
+    a, b = jnp.where(is_left, alphas, beta), jnp.where(is_left, beta, alphas)
+    before, after = lax.log(special.betainc(a, b, jnp.where(is_left, x, 1 - x)))
+    log_density = (alpha - 1) * lax.log(x) + beta * lax.log1p(-x) - special.betaln(alpha, beta)
+    slope = abs(after - before) / (2 * step) * lax.exp((before + after) / 2 - log_density)
+    return jnp.where(jnp.isinf(before + after), 0, slope)
+
+
 def _log_ndtr(x: Array) -> Array:
     scaled = x * math.sqrt(0.5)
     return jnp.where(x < -1, lax.log(special.erfcx(-scaled) / 2) - scaled * scaled, lax.log1p(-lax.erfc(scaled) / 2))
@@ -118,6 +135,7 @@ pointwise("polygamma", _polygamma)
 pointwise("special_zeta", _zeta)
 pointwise("igamma", _incomplete_gamma(lax.igamma, at_zero=0))
 pointwise("igammac", _incomplete_gamma(lax.igammac, at_zero=1))
+pointwise("_dirichlet_grad", _dirichlet_grad)
 pointwise("erfinv", lax.erf_inv)
 pointwise("special_erfcx", special.erfcx)
 pointwise("special_ndtri", special.ndtri)
