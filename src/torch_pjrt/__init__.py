@@ -10,6 +10,7 @@ from torch_pjrt._compiler import registration as _compile_registration
 from torch_pjrt._compiler.explanations import explain
 from torch_pjrt._device import install as _install
 from torch_pjrt._device import module as _module
+from torch_pjrt._distributed import registration as _distributed_registration
 from torch_pjrt._runtime import settings as _settings  # noqa: F401 (a bad variable fails the import)
 from torch_pjrt._runtime.metrics import metrics, reset_metrics
 
@@ -40,6 +41,7 @@ __all__ = [
 
 _install.install()
 _compile_registration.install()
+_distributed_registration.install()
 _libraries.install()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import optimizer as optimizers
 
-from torch_pjrt._device import transfer
+from torch_pjrt._device import sharding, transfer
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.handlers import handles
 from torch_pjrt._shim import native
@@ -29,9 +29,10 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 @hidden_from_dynamo
-def _after_step(*_: Any) -> None:
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if not torch.compiler.is_compiling() and not native.forked():
         _first_step.is_running = False
+        sharding.lay_out_state_like_parameters(optimizer)
         recorder.automatic_cut("optimizer.step() finished")
 
 
@@ -40,7 +41,7 @@ def _zero_state(tensor: torch.Tensor) -> Any:
     """An optimizer's new state is uploaded, so that it is an input now, as it will be in later steps."""
     if not getattr(_first_step, "is_running", False) or not transfer.can_replace(tensor):
         return NotImplemented
-    transfer.upload(tensor, torch.zeros((), dtype=tensor.dtype))
+    transfer.upload_zeros(tensor)
     return tensor
 
 

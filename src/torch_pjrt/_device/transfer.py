@@ -1,6 +1,5 @@
 """Copies to the device, from it, and between devices."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch_pjrt._device.handlers import handles
 from torch_pjrt._lowering.context import Unsupported
 from torch_pjrt._runtime import client
 from torch_pjrt._shim import native
-from torch_pjrt._trace import recorder
+from torch_pjrt._trace import host, recorder
 from torch_pjrt._trace.values import Kind, Value, contents
 from torch_pjrt._trace.views import View
 
@@ -52,6 +51,8 @@ def can_replace(tensor: torch.Tensor) -> bool:
         return False
     if recorder.stack[-1].private and any(serial in tape for tapes in recorder.stack for tape in tapes.values()):
         return False
+    if Kind.any_on_mesh and recorder.is_pending(serial, tensor.device.index):
+        return False  # it may have been given a sharding
     if serial not in contents:
         return True
     return not recorder.stack[-1].private and contents[serial].kind.sharding == client.sharding_of(tensor.device.index)
@@ -75,6 +76,15 @@ def upload(target: torch.Tensor, source: torch.Tensor) -> None:
     recorder.assign(serial, target.device.index, Value(array, kind))
 
 
+def upload_zeros(target: torch.Tensor) -> None:
+    """They wait on the host, where they take no memory, so that they can still be given a sharding."""
+    serial, nbytes, _ = native.locate(target)
+    view = View.of(target, nbytes)
+    zeros = np.zeros(view.memory_shape, view.array_dtype)
+    client.count_upload(nbytes)
+    recorder.assign(serial, target.device.index, Value(zeros, Kind.of(zeros, client.sharding_of(target.device.index))))
+
+
 def host_view(tensor: torch.Tensor, reason: str) -> torch.Tensor:
     """A CPU tensor with the same values and strides. It may be the device's own memory: do not write to it."""
     if tensor.numel() == 0:
@@ -84,16 +94,9 @@ def host_view(tensor: torch.Tensor, reason: str) -> torch.Tensor:
         return host_view(tensor.clone(), reason)
     with recorder.lock:
         array = recorder.value_of(serial, tensor.device.index, reason).array
-        host = np.zeros(nbytes, np.uint8) if array is None else np.ascontiguousarray(array)
+        on_host = np.zeros(nbytes, np.uint8) if array is None else client.to_host(array)
     client.count_download(tensor.nbytes)
-    # JAX marks the array read-only, of which torch would warn.
-    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (host.ctypes.data, False), "version": 3}
-    as_bytes = torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=host)))
-    view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    view.set_(as_bytes.untyped_storage(), offset, tensor.shape, tensor.stride())
-    torch._C._set_conj(view, tensor.is_conj())
-    torch._C._set_neg(view, tensor.is_neg())
-    return view
+    return host.tensor_over(host.bytes_of(on_host).untyped_storage(), View.of(tensor, nbytes), offset)
 
 
 def _moved(source: torch.Tensor, device: torch.device) -> torch.Tensor:

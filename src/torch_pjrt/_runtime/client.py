@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
+from torch_pjrt._runtime import peers
 from torch_pjrt._runtime.metrics import counts
 
 
@@ -57,7 +58,29 @@ def numerics() -> Iterator[None]:
 def put(array: np.ndarray | jax.Array, sharding: Sharding) -> jax.Array:
     """Place `array`, which nobody may change afterwards: on the CPU platform the result can alias it."""
     with jax.enable_x64(True), jax.core.eval_context():
-        return jax.device_put(array, sharding)
+        is_local = isinstance(array, np.ndarray) or array.is_fully_addressable
+        if is_local and sharding.is_fully_addressable:
+            return jax.device_put(array, sharding)
+        if isinstance(array, jax.Array) and devices_of(array.sharding) == devices_of(sharding):
+            peers.require_agreement(devices_of(sharding), "reshard a tensor", (array.aval, sharding))
+            return jax.device_put(array, sharding)
+        host = to_host(array)  # each process has all of it, and takes its own parts
+        return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index or ...])
+
+
+def to_host(array: np.ndarray | jax.Array) -> np.ndarray:
+    """All of the array. If some of it lies in other processes, they have to ask for it too."""
+    if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
+        holders = devices_of(array.sharding)
+        peers.require_agreement(holders, "read a tensor that is split between them", array.aval)
+        with jax.enable_x64(True), jax.core.eval_context():
+            array = jax.device_put(array, NamedSharding(Mesh(np.array(holders), "devices"), PartitionSpec()))
+    return np.asarray(array, order="C")
+
+
+def devices_of(sharding: Any) -> tuple[Any, ...]:
+    """In the order in which a program's partitions get them."""
+    return sharding._device_assignment
 
 
 def count_upload(nbytes: int) -> None:

@@ -47,7 +47,12 @@ def run_queue() -> None:
         if job.device in _in_flight:
             _settle(job.device)
             continue
-        placement.place_inputs(job)
+        try:
+            placement.place_inputs(job)
+        except Exception as error:  # such as tensors on two different meshes
+            queue.popleft()
+            _recover(job, error)
+            continue
         key = job.key()
         program = programs.pop(key, None)
         if program is not None:
@@ -60,6 +65,7 @@ def run_queue() -> None:
         try:
             if needs_compile or program is None:
                 program = _compile(job, key, program)
+            placement.meet_peers(job)
             with _sigint_deferred():
                 _launch(job, program)
                 queue.popleft()
@@ -97,6 +103,8 @@ def _replace_first(parts: list[Job]) -> None:
 
 def _avoid_compiling(job: Job) -> bool:
     """Split or replay the first job of the queue, which has no program, if that is the better way."""
+    if placement.spans_processes(job):  # they must all run one program, whatever else each has seen
+        return False
     if parts := stable_parts.split_around_stable(job):
         events.report("cut", "a part of the graph keeps changing, and is run apart from the rest", job.lines[-1])
         _replace_first(parts)

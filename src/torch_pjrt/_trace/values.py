@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import Sharding, SingleDeviceSharding
 
 from torch_pjrt._lowering import dtypes
 
@@ -14,11 +14,14 @@ from torch_pjrt._lowering import dtypes
 class Kind:
     """The shape, dtype and sharding of an array. Interned, so that program keys hash it by identity."""
 
-    __slots__ = ("__weakref__", "dtype", "shape", "sharding")
+    __slots__ = ("__weakref__", "dtype", "on_mesh", "shape", "sharding")
+    any_on_mesh: ClassVar[bool] = False  # until then, no job is searched for meshes
     _known: ClassVar[weakref.WeakValueDictionary[tuple, "Kind"]] = weakref.WeakValueDictionary()
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding | None) -> None:
         self.shape, self.dtype, self.sharding = shape, dtype, sharding
+        self.on_mesh = sharding is not None and type(sharding) is not SingleDeviceSharding
+        Kind.any_on_mesh |= self.on_mesh
 
     @classmethod
     def of(cls, array: Any, sharding: Sharding | None = None) -> "Kind":

@@ -1,0 +1,29 @@
+"""Makes "xla" a backend of torch.distributed, at no cost to those who never name it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from torch_pjrt._device.patches import wrap
+
+
+def install() -> None:
+    if not dist.is_available() or "XLA" in vars(dist.Backend):
+        return
+    dist.Backend.register_backend("xla", _create, extended_api=True, devices=["xla"])
+    # Once it has any plugin, torch gives a group such as "cpu:gloo" no default backend. So ours waits to be named.
+    plugin = dist.Backend._plugins.pop("XLA")
+
+    def configure(original: Callable[..., None], config: Any, backend: str) -> None:
+        if "xla" in str(backend).lower():
+            dist.Backend._plugins["XLA"] = plugin
+        original(config, backend)
+
+    wrap(dist.BackendConfig, "__init__", configure)
+
+
+def _create(options: Any, _: Any) -> Any:
+    from torch_pjrt._distributed import process_group
+
+    return process_group.create(options)

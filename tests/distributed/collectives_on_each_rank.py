@@ -1,0 +1,164 @@
+"""What each of three ranks checks in test_process_group.py."""
+
+import math
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+from torch.nn.parallel import DistributedDataParallel
+
+import torch_pjrt
+
+dist.init_process_group("xla")
+rank, ranks = dist.get_rank(), range(3)
+
+
+def data(of, dtype=torch.float32):
+    return (torch.arange(6).view(3, 2) + 10 * of + 1).to(dtype)
+
+
+def check(found, expected):
+    torch.testing.assert_close(found, expected, check_device=False, rtol=0, atol=0, equal_nan=True)
+
+
+def reductions(device):
+    everyone = torch.stack([data(each) for each in ranks])
+    for op, fold in [
+        (ReduceOp.SUM, torch.sum),
+        (ReduceOp.AVG, torch.mean),
+        (ReduceOp.MAX, torch.amax),
+        (ReduceOp.PRODUCT, torch.prod),
+    ]:
+        whole, part = data(rank).to(device), torch.empty(1, 2, device=device)
+        dist.reduce_scatter_tensor(part, whole, op)
+        dist.all_reduce(whole, op)
+        check([whole, part[0]], [fold(everyone, 0), fold(everyone, 0)[rank]])
+    part, at_root = torch.empty(2, device=device), data(rank).to(device)
+    dist.reduce_scatter(part, list(at_root))
+    dist.reduce(at_root, 1)
+    check([part, at_root], [everyone.sum(0)[rank], everyone.sum(0) if rank == 1 else data(rank)])
+
+
+def movements(device):
+    mine = data(rank).to(device)
+    listed, joined = [torch.empty_like(mine) for _ in ranks], mine.new_empty(9, 2)
+    dist.all_gather(listed, mine)
+    dist.all_gather_into_tensor(joined, mine)
+    check([listed, joined], [[data(each) for each in ranks], torch.cat([data(each) for each in ranks])])
+    swapped = torch.empty_like(mine)
+    dist.all_to_all_single(swapped, mine)
+    check(swapped, torch.stack([data(each)[rank] for each in ranks]))
+    uneven = mine.new_empty(3 * rank)
+    dist.all_to_all_single(uneven, mine[:, 0], [rank] * 3, [0, 1, 2])
+    check(uneven, torch.cat([data(each)[:, 0].split([0, 1, 2])[rank] for each in ranks]))
+    dist.all_to_all(listed, [mine + each for each in ranks])
+    check(listed, [data(each) + rank for each in ranks])
+    dist.broadcast(mine, 2)
+    check(mine, data(2))
+
+
+def dtypes_and_layouts():
+    for dtype in (torch.bool, torch.int64, torch.bfloat16, torch.float64, torch.complex64):
+        summed, sent = data(rank, dtype).to("xla"), data(rank, dtype).to("xla")
+        dist.all_reduce(summed)
+        dist.broadcast(sent, 1)
+        check([summed, sent], [data(0, dtype) + data(1, dtype) + data(2, dtype), data(1, dtype)])
+    base = data(rank).to("xla")
+    dist.all_reduce(base[:, 1])
+    check(base, torch.stack([data(rank)[:, 0], data(1)[:, 1] * 3], 1))
+    unlike_strides = (data(rank).T.contiguous().T if rank else data(rank)).to("xla")
+    dist.all_reduce(unlike_strides, async_op=True).wait()
+    check(unlike_strides, data(1) * 3)
+    large, zero = torch.tensor(2**60 + rank).to("xla"), torch.tensor(-0.0).to("xla")
+    extreme = torch.tensor([math.nan if rank == 1 else rank, rank], dtype=torch.float32).to("xla")
+    dist.all_reduce(large)
+    dist.broadcast(zero, 0)
+    dist.all_reduce(extreme, ReduceOp.MIN)
+    dist.all_reduce(torch.empty(0, device="xla"))
+    check([large.item(), zero.cpu().signbit().item(), extreme], [3 * 2**60 + 3, True, torch.tensor([math.nan, 0])])
+
+
+def objects():
+    everyone, at_root, sent, mine = [None] * 3, [None] * 3, [{"from": rank}], [None]
+    dist.all_gather_object(everyone, "x" * rank)
+    dist.gather_object(rank, at_root if rank == 1 else None, 1)
+    dist.broadcast_object_list(sent, 2)
+    dist.scatter_object_list(mine, ["a", "bb", "ccc"], 0)
+    assert (everyone, sent, mine) == (["", "x", "xx"], [{"from": 2}], [["a", "bb", "ccc"][rank]])
+    assert rank != 1 or at_root == [0, 1, 2]
+
+
+def subgroups():
+    for members in ([0, 2], [1], [1, 2]):
+        group = dist.new_group(members)
+        if rank in members:
+            summed, sent = data(rank).to("xla"), data(rank).to("xla")
+            dist.all_reduce(summed, group=group)
+            dist.broadcast(sent, members[-1], group=group)
+            check([summed, sent], [sum(map(data, members)), data(members[-1])])
+    dist.barrier()
+
+
+def gloo_refuses_the_device():
+    group, tensor = dist.new_group(backend="gloo"), data(rank).to("xla")
+    for call in (dist.all_reduce, lambda t, group: dist.broadcast(t, 0, group)):
+        with pytest.raises(RuntimeError, match="xla"):
+            call(tensor, group=group)
+
+
+def bad_calls_leave_the_group_working():
+    mine = data(rank).to("xla")
+    with pytest.raises(ValueError, match=r"3 outputs of 6 elements each, got sizes \[6, 6\]"):
+        dist.all_gather([mine, mine], mine)
+    with pytest.raises(TypeError, match="BAND"):
+        dist.all_reduce(mine, ReduceOp.BAND)
+    with pytest.raises(ValueError, match="but expect"):
+        dist.all_to_all_single(torch.empty_like(mine), mine, [1, 1, 1], [0, 1, 2])
+    with pytest.raises(NotImplementedError, match="no send"):
+        dist.send(mine, (rank + 1) % 3)
+    dist.barrier()
+
+
+def ddp_options():
+    for options in ({"gradient_as_bucket_view": True}, {"find_unused_parameters": True}):
+        torch.manual_seed(rank)
+        layers = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Identity()).to("xla")
+        layers.register_buffer("origin", torch.tensor(rank).to("xla"))
+        model = DistributedDataParallel(layers, **options)
+        for _ in range(3):
+            model.zero_grad()
+            with model.no_sync():
+                model(data(rank).to("xla")).sum().backward()
+            model(data(rank).to("xla")).sum().backward()
+            torch.testing.assert_close(layers[0].weight.grad.cpu(), 2 * data(1).sum(0).expand(2, 2))
+        assert layers.origin.item() == 0
+
+
+def listening_addresses():
+    links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+    for table in ("tcp", "tcp6"):
+        if os.path.exists(path := f"/proc/self/net/{table}"):
+            with open(path) as rows:
+                for row in map(str.split, rows):
+                    if row[3] == "0A" and any(link.endswith(f"socket:[{row[9]}]") for link in links):
+                        yield row[1].partition(":")[0]
+
+
+if os.path.exists("/proc/self/net"):
+    listening = list(listening_addresses())
+    assert len(listening) >= (2 if rank == 0 else 1)
+    assert all(address.endswith("0100007F") for address in listening), listening
+for where in ("xla", "cpu"):
+    reductions(where)
+    movements(where)
+dtypes_and_layouts()
+objects()
+subgroups()
+gloo_refuses_the_device()
+bad_calls_leave_the_group_working()
+ddp_options()
+assert not torch_pjrt.metrics().fallbacks, torch_pjrt.metrics().fallbacks
+dist.destroy_process_group()
+print("checked")

@@ -1,0 +1,93 @@
+import sys
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def test_collectives_objects_and_subgroups(run_ranks):
+    source = Path(__file__).with_name("collectives_on_each_rank.py").read_text()
+    assert all("checked" in rank.stdout for rank in run_ranks(source, size=3, GLOO_SOCKET_IFNAME=LOOPBACK))
+
+
+@pytest.mark.parametrize("death", ["os.kill(os.getpid(), signal.SIGKILL)", "raise KeyError"])
+def test_a_rank_that_dies_fails_the_other(run_ranks, death):
+    survivor, dead = run_ranks(
+        f"""
+        import os, signal, torch, torch.distributed as dist, torch_pjrt
+        dist.init_process_group("xla")
+        tensor = torch.ones(4, device="xla")
+        dist.all_reduce(tensor)
+        dist.barrier()
+        if dist.get_rank() == 1:
+            {death}
+        signal.alarm(90)
+        dist.all_reduce(tensor)
+        print("survived", tensor)
+        """,
+        check=False,
+    )
+    assert dead.returncode != 0
+    assert survivor.returncode == 1
+    assert "Another rank may have died" in survivor.stderr
+    assert "survived" not in survivor.stdout
+
+
+def test_a_mesh_over_processes(run_ranks):
+    run_ranks(
+        """
+        import pytest, torch, torch.distributed as dist
+        from torch_pjrt import spmd
+        from torch_pjrt._runtime import peers
+        dist.init_process_group("xla")
+        rank, mesh = dist.get_rank(), spmd.Mesh((2, 2), ("data", "model"))
+        whole = torch.arange(16).view(4, 4) + 2**40
+        fed = spmd.from_local(whole.chunk(2)[rank], mesh, ("data", None))
+        marked = spmd.mark_sharding(whole.to("xla"), mesh, ("model", "data"))
+        assert torch.equal((fed + marked).cpu(), 2 * whole)
+        assert torch.equal(spmd.mark_sharding(fed, mesh, (None, "data")).cpu(), whole)
+
+        total = fed.sum()
+        assert total.item() == whole.sum().item()
+        if rank == 0:  # what is replicated needs no other process
+            assert (total * 2).item() == 2 * whole.sum().item()
+
+        with pytest.raises(RuntimeError, match="is doing something else"):
+            (fed.sum() if rank else fed.amax()).item()
+        dist.barrier()
+
+        peers._broken.clear()
+        peers.patience_seconds = 0.5
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="did not join in within 0.5 seconds"):
+                marked.cpu()
+        dist.barrier()
+        """,
+        devices=2,
+    )
+
+
+def test_other_backends_are_chosen_as_before_and_a_late_start_is_explained():
+    run_python(
+        """
+        import sys, warnings, pytest, torch, torch.distributed as dist
+        before = dict(dist.Backend.default_device_backend_map)
+        import torch_pjrt
+        assert dist.Backend.default_device_backend_map == {**before, "xla": "xla"}
+        for backend in (None, "cpu:gloo"):
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            assert dist.group.WORLD.name() == "gloo"
+            dist.destroy_process_group()
+        assert "jax" not in sys.modules
+
+        tensor = torch.ones(2, device="xla")
+        with pytest.raises(RuntimeError, match="before the first use"):
+            dist.init_process_group("xla", store=dist.HashStore(), rank=0, world_size=2)
+        dist.init_process_group("xla", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(tensor)
+        assert tensor.tolist() == [1, 1]
+        """,
+        GLOO_SOCKET_IFNAME=LOOPBACK,
+    )
