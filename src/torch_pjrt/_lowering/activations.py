@@ -115,6 +115,18 @@ def glu_backward(op: Op, grad: Array, x: Array, dim: int) -> Array:
     return convert(jnp.concatenate([passed, passed * value * (1 - opening)], dim), op.dtype)
 
 
+@lowers("glu_jvp")
+def glu_jvp(op: Op, _y: Array, x: Array, tangent: Array, dim: int) -> Array:
+    return jax.jvp(lambda x: glu(op, x, dim), [x], [tangent])[1]
+
+
+@lowers("glu_backward_jvp")
+def glu_backward_jvp(
+    op: Op, _result: Array, grad: Array, x: Array, grad_tangent: Array, tangent: Array, dim: int
+) -> Array:
+    return jax.jvp(lambda grad, x: glu_backward(op, grad, x, dim), [grad, x], [grad_tangent, tangent])[1]
+
+
 @lowers("rrelu_with_noise rrelu_with_noise.out")
 def rrelu(op: Op, x: Array, noise: Array, low: float, high: float, training: bool, _generator: None) -> list[Array]:
     if not training:

@@ -55,8 +55,11 @@ def embedding_bag(
     sizes = jax.ops.segment_sum(jnp.ones_like(bags), bags, count)
     winners = sizes
     if mode == MAX and rows.size and count:
+        places = lax.iota(np.int32, indices.size)[:, None]
+        is_first = places == _rows(jax.ops.segment_min(places, bags, count), bags)
+        rows = jnp.where(jnp.isnan(rows) & ~is_first, -np.inf, rows)  # in torch, only a bag's first NaN wins
         y = jnp.where(sizes[:, None] > 0, jax.ops.segment_max(rows, bags, count), 0)
-        places = jnp.where(rows < _rows(y, bags), indices.size, lax.iota(np.int32, indices.size)[:, None])
+        places = jnp.where(rows < _rows(y, bags), indices.size, places)
         winners = indices.at[jax.ops.segment_min(places, bags, count)].get(mode="fill", fill_value=0)
     else:
         y = jax.ops.segment_sum(rows if sample_weights is None else rows * widen(sample_weights)[:, None], bags, count)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from torch_pjrt._lowering.context import Op, Unsupported
-from torch_pjrt._lowering.dtypes import FLOAT32, convert, is_floating, opmath, widen
+from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.dtypes import FLOAT32, convert, opmath, widen
 from torch_pjrt._lowering.table import lowers
 from torch_pjrt._lowering.taps import Taps
 
@@ -98,10 +98,12 @@ def _antialiased(kernel: Callable[[np.ndarray], np.ndarray], radius: int, axis: 
 
 def _resize_bytes(x: Array, taps: Taps, axis: int) -> Array:
     """The CPU resizes uint8 images with 16-bit fixed-point weights, and rounds after each axis."""
-    if taps.weights is None:
-        return taps(x, axis)
-    bits = next((bits for bits in range(22) if int(0.5 + taps.weights.max() * (2 << bits)) >= 1 << 15), 22)
-    weights = np.trunc(taps.weights * (1 << bits) + np.copysign(0.5, taps.weights))
+    if taps.weights is None or len(taps.places) == taps.size:
+        return x
+    same = taps.places[:, :, None] == taps.places[:, None]  # at an edge, several taps are rounded as one
+    weights = np.where(same.argmax(2) == np.arange(same.shape[1]), (same * taps.weights[:, None]).sum(2), 0)
+    bits = next((bits for bits in range(22) if int(0.5 + weights.max() * (2 << bits)) >= 1 << 15), 22)
+    weights = np.trunc(weights * (1 << bits) + np.copysign(0.5, weights))
     total = Taps(taps.size, taps.places, weights)(x.astype(np.int32), axis)
     return jnp.clip((total + (1 << bits >> 1)) >> bits, 0, 255).astype(np.uint8)
 
@@ -113,15 +115,13 @@ def _transposed(op: Op, grad: Array, maps: Sequence[Taps]) -> Array:
     return convert(grad, op.dtype)
 
 
-def _weighted(name: str, taps_for: Callable[[Axis], Taps], serves_bytes: bool = False) -> None:
+def _weighted(name: str, taps_for: Callable[[Axis], Taps]) -> None:
     def maps(sizes: Sequence[int], counts: Sequence[int], dtype: np.dtype, align: bool, *factors: Any) -> list[Taps]:
         return [taps_for(Axis(*each, align, dtype)) for each in zip(sizes[2:], counts, factors)]
 
     @lowers(name)
     def forward(op: Op, x: Array, counts: Sequence[int], *options: Any) -> Array:
-        is_bytes = not is_floating(x.dtype)
-        if is_bytes and not serves_bytes:
-            raise Unsupported(f"it has no lowering for {x.dtype}")
+        is_bytes = x.dtype == np.uint8
         each = maps(x.shape, counts, FLOAT64 if is_bytes else opmath(x.dtype), *options)
         x = widen(x)
         for axis, taps in reversed(list(enumerate(each, 2))):
@@ -159,9 +159,9 @@ for _rank in (1, 2, 3):
     _nearest(f"upsample_nearest{_rank}d", 0)
     _nearest(f"_upsample_nearest_exact{_rank}d", 0.5)
 _weighted("upsample_linear1d", _linear)
-_weighted("upsample_bilinear2d", _linear, serves_bytes=True)
+_weighted("upsample_bilinear2d", _linear)
 _weighted("upsample_trilinear3d", _linear)
 _weighted("upsample_bicubic2d", _bicubic)
-_weighted("_upsample_bilinear2d_aa", functools.partial(_antialiased, triangle, 1), serves_bytes=True)
-_weighted("_upsample_bicubic2d_aa", functools.partial(_antialiased, lambda x: _cubic(x, -0.5), 2), serves_bytes=True)
-_weighted("_upsample_lanczos2d_aa", functools.partial(_antialiased, _lanczos, 3), serves_bytes=True)
+_weighted("_upsample_bilinear2d_aa", functools.partial(_antialiased, triangle, 1))
+_weighted("_upsample_bicubic2d_aa", functools.partial(_antialiased, lambda x: _cubic(x, -0.5), 2))
+_weighted("_upsample_lanczos2d_aa", functools.partial(_antialiased, _lanczos, 3))

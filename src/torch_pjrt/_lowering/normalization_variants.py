@@ -9,7 +9,7 @@ from jax import Array, lax
 from torch_pjrt._lowering.context import Op
 from torch_pjrt._lowering.dtypes import convert, widen
 from torch_pjrt._lowering.normalization import batch_norm, batch_norm_backward
-from torch_pjrt._lowering.table import lowers
+from torch_pjrt._lowering.table import lowerings, lowers
 
 Results = list[Array | None]
 
@@ -19,7 +19,7 @@ def _reserve(op: Op, position: int) -> Array:
     return jnp.zeros(*op.results[position])
 
 
-@lowers("_native_batch_norm_legit", runtime=["momentum"])
+@lowers("_native_batch_norm_legit _native_batch_norm_legit.out", runtime=["momentum"])
 def updating(op: Op, x: Array, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *options: Any) -> Results:
     """Returns the running statistics, whether or not they changed, and then the three results."""
     if training:
@@ -48,7 +48,7 @@ def evaluating_with_reserve(op: Op, *arguments: Any) -> Results:
     return [*evaluating(replace(op, results=op.results[:3]), *arguments), _reserve(op, 3)]
 
 
-@lowers("_batch_norm_with_update", runtime=["momentum"])
+@lowers("_batch_norm_with_update _batch_norm_with_update.out", runtime=["momentum"])
 def updating_with_reserve(op: Op, *arguments: Any) -> Results:
     return [*updating(replace(op, results=op.results[:5]), *arguments[:5], True, *arguments[5:]), _reserve(op, 5)]
 
@@ -59,6 +59,7 @@ def returning_updates_with_reserve(op: Op, *arguments: Any) -> Results:
     return [*results[:3], _reserve(op, 3), *results[3:]]
 
 
+lowerings["native_batch_norm.out"] = lowerings["native_batch_norm"]
 lowers("batch_norm_backward")(lambda op, *arguments: batch_norm_backward(op, *arguments[:-1]))
 
 
