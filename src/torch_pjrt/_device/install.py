@@ -27,7 +27,7 @@ def start() -> None:
         if native.device_count():
             return
         from torch_pjrt._device import autograd, dispatch, recurrent, steps
-        from torch_pjrt._runtime import client
+        from torch_pjrt._runtime import client, tuning
 
         try:
             count = len(client.devices())
@@ -35,6 +35,7 @@ def start() -> None:
             raise RuntimeError(f"The xla device found no PJRT device. Check JAX_PLATFORMS. {error}") from error
         # DataLoader's workers fork. That is safe: in the child, the device raises where JAX would hang.
         warnings.filterwarnings("ignore", r"os\.fork\(\) was called\. os\.fork\(\) is incompatible", RuntimeWarning)
+        tuning.prepare_process(client.platform())
         dispatch.connect()
         recurrent.connect()
         steps.connect()
