@@ -84,12 +84,13 @@ def resolve(route_id: int, key: bytes, arguments: list[Any]) -> native.Recipe | 
         result = route.handler.function(*arguments)
         if result is not NotImplemented:
             return [result] if len(route.operator.schema.returns) == 1 else list(result or ())
+    needs_python = route.handler is not None and route.handler.every_call
+    if route.lowering is not None and route.lowering.shape_from_numbers:
+        key, needs_python = key + repr([a for a in arguments if isinstance(a, int | float)]).encode(), True
     answer = _answers.get(key)
     if answer is None:
         answer = _decide(route, arguments)
-        if route.lowering is None or not route.lowering.shape_from_numbers:
-            is_final = isinstance(answer, native.Recipe) and not (route.handler and route.handler.every_call)
-            _remember(recipes if is_final else _answers, key, answer)
+        _remember(recipes if isinstance(answer, native.Recipe) and not needs_python else _answers, key, answer)
     return answer if isinstance(answer, native.Recipe) else answer(arguments)
 
 

@@ -26,7 +26,7 @@ class Lowering:
     also_writes: Callable[[Mapping[str, Any]], Sequence[str]] = lambda arguments: ()
     # Neither zeros nor ones are valid input, so the plan comes from fake tensors, not the CPU's kernel.
     needs_real_data: bool = False
-    # Its runtime numbers decide its results' shapes, so that each call has to be planned.
+    # Its runtime numbers decide its results' shapes, so that each new value has to be planned.
     shape_from_numbers: bool = False
     # It gets lists of one tensor, and is applied to each element of the real lists.
     foreach: bool = False
