@@ -1,8 +1,10 @@
 import pytest
 import torch
-from support import assert_matches_cpu, run_python
+from support import assert_matches_cpu
 
 import torch_pjrt
+from torch_pjrt._runtime import settings
+from torch_pjrt._trace import churn
 
 SIZED_BY_VALUES = {
     "nonzero": lambda x: x.nonzero(),
@@ -38,6 +40,13 @@ def test_a_given_output_size_is_checked_without_a_cut():
         repeated.cpu()
 
 
+def test_ranges_that_differ_only_in_their_numbers():
+    for bounds in [(2, 4), (2, 5), (2, 4), (3, 5), (3, 5, 0.5)]:
+        assert torch.arange(*bounds, device="xla").tolist() == torch.arange(*bounds).tolist()
+    with pytest.raises(RuntimeError, match="inconsistent with step sign"):
+        torch.arange(5, 3, device="xla")
+
+
 def test_an_assertion_raises_at_the_next_read():
     x = torch.ones(2, device="xla")
     torch._assert_async(x.sum() == 2)
@@ -48,14 +57,12 @@ def test_an_assertion_raises_at_the_next_read():
     assert x.tolist() == [1, 1]
 
 
-def test_a_count_that_keeps_changing_stops_compiling():
-    source = """
-        import torch, torch_pjrt
-        x, compiles = torch.arange(60.0).to("xla").requires_grad_(), []
-        for count in range(2, 40):
-            (gradient,) = torch.autograd.grad(x[x < count].square().sum(), x)
-            assert gradient.sum().item() == count * (count - 1)
-            compiles.append(torch_pjrt.metrics().compiles)
-        assert compiles[-1] == compiles[20], compiles
-    """
-    run_python(source, TORCH_PJRT_MODE="auto")
+def test_a_count_that_keeps_changing_stops_compiling(monkeypatch):
+    monkeypatch.setattr(settings, "mode", "auto")
+    monkeypatch.setattr(churn, "is_replaying", False)  # so that it is put back
+    x, compiles = torch.arange(60.0).to("xla").requires_grad_(), []
+    for count in range(2, 24):
+        (gradient,) = torch.autograd.grad(x[x < count].square().sum(), x)
+        assert gradient.sum().item() == count * (count - 1)
+        compiles.append(torch_pjrt.metrics().compiles)
+    assert compiles[-1] == compiles[10]

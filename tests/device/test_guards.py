@@ -5,6 +5,7 @@ from support import assert_matches_cpu
 
 import torch_pjrt
 from torch_pjrt._device import guards
+from torch_pjrt._trace.operators import forms_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -24,6 +25,7 @@ NOT_DENSE = {
         lambda x: torch.quantize_per_tensor(torch.eye(2), 0.1, 0, torch.quint8).to("xla"),
         lambda x: x.to(torch.qint8),
     ],
+    "strided nested": [lambda x: torch.nested.nested_tensor([x, x[:1]])],
 }
 
 
@@ -45,15 +47,19 @@ def test_the_cpu_keeps_its_sparse_and_quantized_tensors():
 @pytest.mark.parametrize("base", guards.READERS_OF_MEMORY)
 def test_an_op_that_reads_memory_is_refused(base, mode):
     with mode():
-        examples = {"Tensor": torch.ones(2, 2).to("xla"), "int": 1, "float": 1.0, "number": 1}
-        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{base}"):
-            overload = getattr(getattr(torch.ops.aten, base), schema.overload_name or "default")
+        examples = {"Tensor": torch.ones(2, 2).to("xla"), "int": 1, "float": 1.0, "number": 1, "bool": False}
+        assert forms_of(f"aten::{base}")
+        for form in forms_of(f"aten::{base}"):
             with pytest.raises(NotImplementedError, match="Call it with CPU tensors"):
-                overload(*(examples.get(str(argument.type)) for argument in schema.arguments))
+                form([examples.get(str(argument.type)) for argument in form.arguments])
 
 
 def test_reshape_from_a_tensor_on_the_device():
     assert_matches_cpu(torch._reshape_from_tensor, torch.randn(6), torch.tensor([2, -1]), grad=True)
+
+
+def test_a_lazy_clone_does_not_share_writes():
+    assert_matches_cpu(lambda x: (x._lazy_clone().add_(1), x), torch.randn(3), grad=True)
 
 
 def test_byteswap_is_refused():

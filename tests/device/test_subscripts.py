@@ -89,6 +89,13 @@ def test_assignment_under_masks_does_not_cut():
     assert torch_pjrt.metrics().executions == 1
 
 
+def test_a_mask_is_never_taken_for_positions():
+    def assign(x, mask):
+        return torch.ops.aten.index_put.out(x, [mask], x[0], out=torch.empty_like(x))
+
+    assert_matches_cpu(assign, torch.randn(3), torch.tensor([False, False, True]), native=False)
+
+
 def test_too_few_values_for_a_mask_raise_and_write_nothing():
     x = torch.arange(5.0).to("xla")
     x[x > 1] = torch.ones(2, device="xla")

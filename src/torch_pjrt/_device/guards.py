@@ -15,8 +15,9 @@ _KINDS = {
 }
 # torch runs these on any device, but they follow a tensor's data pointer, and ours have no memory behind them.
 READERS_OF_MEMORY = """
-    _rowwise_prune _saturate_weight_to_fp16 _sobol_engine_draw _sobol_engine_ff_ _sobol_engine_initialize_state_
-    _sobol_engine_scramble_ choose_qparams_optimized fbgemm_linear_fp16_weight fbgemm_linear_fp16_weight_fp32_activation
+    _grid_sampler_2d_cpu_fallback _grid_sampler_2d_cpu_fallback_backward _rowwise_prune _saturate_weight_to_fp16
+    _sobol_engine_draw _sobol_engine_ff_ _sobol_engine_initialize_state_ _sobol_engine_scramble_
+    choose_qparams_optimized fbgemm_linear_fp16_weight fbgemm_linear_fp16_weight_fp32_activation
     fbgemm_linear_int8_weight fbgemm_linear_int8_weight_fp32_activation fbgemm_linear_quantize_weight
     fbgemm_pack_gemm_matrix_fp16 fbgemm_pack_quantized_matrix
 """.split()  # noqa: SIM905
@@ -32,6 +33,8 @@ def install() -> None:
         _kernels.m.impl(
             "_to_copy", key, functools.partial(_refuse_layout, kind, torch.ops.aten._to_copy.default), False
         )
+    _kernels.impl("_nested_tensor_from_tensor_list", lambda *_: _refuse("nested_tensor", "strided nested"), "XLA")
+    _kernels.impl("_lazy_clone", torch.clone, "XLA")  # torch's would share an address, and so every write
     for key in ("XLA", "AutogradXLA"):  # a composite op runs at whichever comes first
         _kernels.impl("_reshape_from_tensor", _reshape_from_tensor, key)
         for base in READERS_OF_MEMORY:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.context import Op, Unsupported
 from torch_pjrt._lowering.table import lowers
 
 
@@ -31,8 +31,10 @@ def unique(op: Op, x: Array, *, sort: bool) -> list[Array]:
 
 
 @lowers("repeat_interleave.Tensor", needs_real_data=True)
-def repeat_interleave(op: Op, repeats: Array, size: int) -> Array:
+def repeat_interleave(op: Op, repeats: Array, size: int | None) -> Array:
     """Each position, as many times as `repeats` says."""
+    if size is None:
+        raise Unsupported("its output_size is not given")
     ends, total = jnp.cumsum(repeats, dtype=np.int64), repeats.sum(dtype=np.int64)
     op.require(repeats >= 0, RuntimeError, "repeats can not be negative, but one is {}", repeats)
     op.require(total == size, RuntimeError, f"output_size is {size}, but the repeats sum to {{}}", total)

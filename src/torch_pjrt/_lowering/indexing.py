@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._lowering.axes import along
-from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.context import Op, Unsupported
 from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
 from torch_pjrt._lowering.table import lowers
 
@@ -18,6 +18,8 @@ _METHODS |= {"amax": "max", "amin": "min"}
 
 
 def _subscript(op: Op, x: Array, indices: Sequence[Array | None]) -> tuple[Any, ...]:
+    if any(index is not None and index.dtype.kind != "i" for index in indices):
+        raise Unsupported("a mask is among its indices")
     return tuple(
         slice(None) if index is None else op.checked_index(index, size, wraps=True)
         for index, size in zip(indices, x.shape)
