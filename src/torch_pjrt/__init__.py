@@ -11,38 +11,52 @@ from torch_pjrt._compiler.explanations import explain
 from torch_pjrt._device import install as _install
 from torch_pjrt._device import module as _module
 from torch_pjrt._distributed import registration as _distributed_registration
+from torch_pjrt._kernels import opcheck as _opcheck
 from torch_pjrt._runtime import settings as _settings  # noqa: F401 (a bad variable fails the import)
 from torch_pjrt._runtime.metrics import metrics, reset_metrics
 
 if _typing.TYPE_CHECKING:
     from torch_pjrt._compiler.exporting import export, stablehlo
     from torch_pjrt._compiler.regions import compile, get_custom_compile_options, set_custom_compile_options
+    from torch_pjrt._kernels.interop import from_jax, to_jax
+    from torch_pjrt._kernels.jax_calls import call_jax
+    from torch_pjrt._kernels.jax_ops import jax_op
+    from torch_pjrt._kernels.torch_calls import call_torch
 
 # These need JAX, which is imported only when one of them, or the device, is first used.
 _LAZY_FUNCTIONS = {
     "_compiler.regions": ["compile", "get_custom_compile_options", "set_custom_compile_options"],
     "_compiler.exporting": ["export", "stablehlo"],
-    "_kernels.public": ["call_jax", "call_torch", "from_jax", "jax_op", "to_jax"],
+    "_kernels.interop": ["from_jax", "to_jax"],
+    "_kernels.jax_calls": ["call_jax"],
+    "_kernels.jax_ops": ["jax_op"],
+    "_kernels.torch_calls": ["call_torch"],
 }
 _LAZY_MODULES = ["compat", "overrides", "spmd"]
 
 __all__ = [
+    "call_jax",
+    "call_torch",
     "compile",
     "device",
     "explain",
     "export",
+    "from_jax",
     "get_custom_compile_options",
+    "jax_op",
     "metrics",
     "reset_metrics",
     "set_custom_compile_options",
     "stablehlo",
     "sync",
+    "to_jax",
 ]
 
 _install.install()
 _compile_registration.install()
 _distributed_registration.install()
 _libraries.install()
+_opcheck.install()
 
 
 def device(index: int | None = None) -> _torch.device:

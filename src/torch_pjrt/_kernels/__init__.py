@@ -1,0 +1,1 @@
+"""Kernels that users bring: overrides of ATen ops, JAX and Pallas ops, and JAX interop."""
