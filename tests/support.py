@@ -1,9 +1,12 @@
 """What the test files share."""
 
 import os
+import runpy
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch.utils import _pytree as pytree
@@ -47,3 +50,8 @@ def run_python(source, *, check=True, timeout=300, **variables):
     )
     assert not check or done.returncode == 0, done.stderr[-4000:]
     return done
+
+
+def load_example(name):
+    """The names that examples/`name`.py defines, without running it as the main program."""
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py")))

@@ -179,7 +179,9 @@ def test_a_result_gets_the_built_ins_strides_and_memory_of_its_own():
 )
 def test_a_wrong_result_names_the_dsl(key, device, op, impl, found):
     register(impl, op, key, dsl="triton")
-    with pytest.raises(RuntimeError, match=rf"'triton' override of aten::{op} returned .*{found}.*float32 of shape \[2"):
+    with pytest.raises(
+        RuntimeError, match=rf"'triton' override of aten::{op} returned .*{found}.*float32 of shape \[2"
+    ):
         getattr(torch.zeros(2, device=device), op)()
 
 

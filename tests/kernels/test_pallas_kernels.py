@@ -11,9 +11,9 @@ CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 
 
 def runs_pallas(function, *inputs):
-    with torch.profiler.profile() as profile:
-        function(*(x.to("xla") for x in inputs))
-    return any(event.name.startswith("torch_pjrt::pallas_") for event in profile.events())
+    return "pallas_" in torch_pjrt.stablehlo(
+        function(*(x.to("xla").requires_grad_(x.is_floating_point()) for x in inputs))
+    )
 
 
 def check(function, *inputs, served=True, **tolerances):

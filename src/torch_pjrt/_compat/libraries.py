@@ -1,24 +1,53 @@
-"""What other libraries need in order to accept the device. Each patch waits for its library's import."""
+"""What other libraries need in order to use the device. Each patch waits for its library's import."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
-from torch_pjrt._device.patches import after_import, wrap
+from torch_pjrt._compat import hugging_face, lightning
+from torch_pjrt._device.patches import after_import
+
+Patches = dict[str, Callable[[ModuleType], None]]
+
+# Lightning is published under two sets of names.
+_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
+_FABRICS = ("lightning.fabric", "lightning_fabric")
+_CONNECTORS = [f"{name}.trainer.connectors.accelerator_connector" for name in _TRAINERS]
+_CONNECTORS += [f"{name}.connector" for name in _FABRICS]
+
+# These change nothing until the library is told to use the device.
+_ALWAYS: Patches = {
+    "accelerate.accelerator": hugging_face.patch_accelerator,
+    "accelerate.state": hugging_face.refuse_many_processes,
+    "transformers.integrations.hub_kernels": hugging_face.allow_hub_kernels,
+    "transformers.trainer": hugging_face.patch_trainer,
+    "transformers.training_args": hugging_face.patch_training_arguments,
+    **dict.fromkeys(_CONNECTORS, lightning.add_accelerator),
+    **{f"{name}.trainer.connectors.checkpoint_connector": lightning.keep_random_state for name in _TRAINERS},
+}
+
+_IN_PLACE_OF_TORCH_XLA: Patches = {
+    "accelerate.state": hugging_face.make_default,
+    "accelerate.utils.imports": lambda module: setattr(module, "_torch_xla_available", False),
+    "huggingface_hub.serialization._torch": hugging_face.hide_tpu,
+    "peft.utils.other": hugging_face.hide_tpu,
+    "transformers.utils.import_utils": lambda module: setattr(module, "USE_TORCH_XLA", "0"),
+    **dict.fromkeys(_CONNECTORS, lightning.make_default),
+    **{f"{name}.accelerators.xla": lightning.hide_torch_xla for name in _FABRICS},
+}
 
 
 def install() -> None:
-    after_import("transformers.integrations.hub_kernels", _allow_hub_kernels)
+    _apply(_ALWAYS)
 
 
-def _allow_hub_kernels(hub_kernels: ModuleType) -> None:
-    """transformers looks for hub kernels in `.train()`, and the lookup raises on a device name that it lacks."""
+@functools.cache
+def stand_in_for_torch_xla() -> None:
+    """A library that finds torch_xla picks its device, and works around it by private names. Keep only the first."""
+    hugging_face.is_default = True
+    _apply(_IN_PLACE_OF_TORCH_XLA)
 
-    def kernelize(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-        device = kwargs.get("device")
-        if getattr(device, "type", device) == "xla":
-            return model  # there are none for XLA, which fuses the plain layers itself
-        return original(model, *args, **kwargs)
 
-    if hasattr(hub_kernels, "_kernels_kernelize"):
-        wrap(hub_kernels, "_kernels_kernelize", kernelize)
+def _apply(patches: Patches) -> None:
+    for name, patch in patches.items():
+        after_import(name, patch)

@@ -27,6 +27,10 @@ def call_jax(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return jax.tree.unflatten(traced.structure, traced(tensors))
 
 
+# What torch.compiler.disable sets, which would import Dynamo.
+vars(call_jax).update(_torchdynamo_disable=True, _torchdynamo_disable_msg="use torch_pjrt.jax_op in a full graph")
+
+
 @dataclass(frozen=True)
 class _Array:
     spec: jax.ShapeDtypeStruct

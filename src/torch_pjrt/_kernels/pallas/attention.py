@@ -49,7 +49,10 @@ def attention(
 
 def _agree(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
     return (
-        all(t.ndim == 4 and t.numel() > 0 and (t.dtype, t.device) == (query.dtype, query.device) for t in (query, key, value))
+        all(
+            t.ndim == 4 and t.numel() > 0 and (t.dtype, t.device) == (query.dtype, query.device)
+            for t in (query, key, value)
+        )
         and query.dtype in blocks.DTYPES
         and key.shape[:3] == value.shape[:3]
         and (query.shape[0], query.shape[3]) == (key.shape[0], key.shape[3])

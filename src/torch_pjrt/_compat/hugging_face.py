@@ -1,0 +1,111 @@
+"""Trainer and Accelerate on the device that `ACCELERATE_TORCH_DEVICE` names."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from torch_pjrt._device import module as xla
+from torch_pjrt._device.patches import wrap
+
+Original = Callable[..., Any]
+RANDOM_STATE_FILE = "xla_rng_state.pth"
+is_default = False  # whether the device is used with no variable set
+
+
+def _is_chosen() -> bool:
+    return os.environ.get("ACCELERATE_TORCH_DEVICE", "xla" if is_default else "").partition(":")[0] == "xla"
+
+
+def allow_hub_kernels(hub_kernels: ModuleType) -> None:
+    """transformers looks for hub kernels in `.train()`, and the lookup raises on a device name that it lacks."""
+
+    def kernelize(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if getattr(device, "type", device) == "xla":
+            return model  # there are none for XLA, which fuses the plain layers itself
+        return original(model, *args, **kwargs)
+
+    if hasattr(hub_kernels, "_kernels_kernelize"):
+        wrap(hub_kernels, "_kernels_kernelize", kernelize)
+
+
+def patch_training_arguments(training_args: ModuleType) -> None:
+    """They refuse bf16 without a GPU, and prefer any GPU to the device that Accelerate chose."""
+
+    def set_up_devices(original: Original, arguments: Any) -> torch.device:
+        device = original(arguments)
+        if arguments.use_cpu or not _is_chosen():
+            return device
+        arguments._n_gpu = 0
+        return arguments.distributed_state.device
+
+    wrap(training_args, "is_torch_bf16_gpu_available", lambda original: _is_chosen() or original())
+    wrap(training_args.TrainingArguments._setup_devices, "func", set_up_devices)
+
+
+def patch_trainer(trainer: ModuleType) -> None:
+    def save(original: Original, self: Any, output_dir: str) -> None:
+        original(self, output_dir)
+        _save_random_state(output_dir, self.args.device)
+
+    def load(original: Original, self: Any, checkpoint: str | None) -> None:
+        original(self, checkpoint)
+        if checkpoint is not None:
+            _load_random_state(checkpoint, self.args.device)
+
+    wrap(trainer.Trainer, "_save_rng_state", save)
+    wrap(trainer.Trainer, "_load_rng_state", load)
+
+
+def patch_accelerator(accelerator: ModuleType) -> None:
+    def save(original: Original, *args: Any, **kwargs: Any) -> Any:
+        folder = original(*args, **kwargs)
+        _save_random_state(folder, accelerator.PartialState().device)
+        return folder
+
+    def load(original: Original, input_dir: str, *args: Any, **kwargs: Any) -> Any:
+        attributes = original(input_dir, *args, **kwargs)
+        _load_random_state(input_dir, accelerator.PartialState().device)
+        return attributes
+
+    wrap(accelerator, "save_accelerator_state", save)
+    wrap(accelerator, "load_accelerator_state", load)
+
+
+def _save_random_state(folder: str, device: torch.device) -> None:
+    if device.type == "xla":
+        torch.save(xla.get_rng_state(device), Path(folder, RANDOM_STATE_FILE))
+
+
+def _load_random_state(folder: str, device: torch.device) -> None:
+    path = Path(folder, RANDOM_STATE_FILE)
+    if device.type == "xla" and path.exists():  # the checkpoint may come from another kind of device
+        xla.set_rng_state(torch.load(path, weights_only=True), device)
+
+
+def refuse_many_processes(state: ModuleType) -> None:
+    """Accelerate has no process group for the device, and would have each process train on its own."""
+
+    def prepare_backend(original: Original, self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+        count = int(os.environ.get("WORLD_SIZE", 1))
+        if count > 1 and not cpu and _is_chosen():
+            raise NotImplementedError(
+                f"Accelerate and Trainer use the xla device from one process, but WORLD_SIZE is {count}. "
+                "Use torch_pjrt.spmd, or DistributedDataParallel with the process group 'xla'."
+            )
+        return original(self, cpu, *args, **kwargs)
+
+    wrap(state.PartialState, "_prepare_backend", prepare_backend)
+
+
+def make_default(state: ModuleType) -> None:
+    state.PartialState.default_device = property(lambda _: torch.device("xla", xla.current_device()))
+
+
+def hide_tpu(module: ModuleType) -> None:
+    """With a TPU, this module takes xla tensors to have no storages, and so misses tied weights."""
+    wrap(module, "is_torch_tpu_available", lambda *args, **kwargs: False)
