@@ -29,7 +29,7 @@ def environment(devices, **variables):
 
 
 def run_together(arguments, environments):
-    """Run Python once for each environment, and stop those that are left when their time is up."""
+    """Run Python once for each environment, and stop those that are left when the first fails or time is up."""
     with contextlib.ExitStack() as stack:
         logs = [[stack.enter_context(tempfile.TemporaryFile("w+")) for _ in "12"] for _ in environments]
         processes = []
@@ -37,8 +37,12 @@ def run_together(arguments, environments):
             processes.append(subprocess.Popen([sys.executable, *arguments], env=env, stdout=stdout, stderr=stderr))
             stack.callback(processes[-1].terminate)
         deadline = time.monotonic() + SECONDS
-        while None in (codes := [process.poll() for process in processes]) and time.monotonic() < deadline:
-            if any(codes):
+        while (
+            None in (codes := [process.poll() for process in processes])
+            and not codes[0]
+            and time.monotonic() < deadline
+        ):
+            if any(codes):  # the others get a moment to say what they saw
                 deadline = min(deadline, time.monotonic() + SECONDS_AFTER_FAILURE)
             time.sleep(0.1)
         outputs = [[(log.seek(0), log.read())[1] for log in pair] for pair in logs]
@@ -63,7 +67,8 @@ def run_ranks():
 
     def run(source, size=2, devices=1, check=True, **variables):
         store = loopback.open_store()
-        ranks = [environment(devices, **loopback.variables(store, rank, size), **variables) for rank in range(size)]
+        variables.update(MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True")
+        ranks = [environment(devices, **loopback.variables(rank, size), **variables) for rank in range(size)]
         done = run_together(["-c", textwrap.dedent(source)], ranks)
         assert not check or all(each.returncode == 0 for each in done), "\n".join(each.stderr[-3000:] for each in done)
         return done

@@ -12,26 +12,36 @@ def test_collectives_objects_and_subgroups(run_ranks):
     assert all("checked" in rank.stdout for rank in run_ranks(source, size=3, GLOO_SOCKET_IFNAME=LOOPBACK))
 
 
-@pytest.mark.parametrize("death", ["os.kill(os.getpid(), signal.SIGKILL)", "raise KeyError"])
-def test_a_rank_that_dies_fails_the_other(run_ranks, death):
-    survivor, dead = run_ranks(
+@pytest.mark.parametrize(
+    ("fate", "message"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", "Another rank may have died"),
+        ("raise KeyError", "Another rank may have died"),
+        ("sys.exit(3)", "process 1 has exited"),
+        ("signal.pause()", "the timeout of 3 seconds has passed"),
+    ],
+    ids=["killed", "raises", "exits", "hangs"],
+)
+def test_a_rank_that_drops_out_fails_the_other(run_ranks, fate, message):
+    survivor, _ = run_ranks(
         f"""
-        import os, signal, torch, torch.distributed as dist, torch_pjrt
+        import os, signal, sys, torch, torch.distributed as dist, torch_pjrt
+        from torch_pjrt._runtime import watchdog
+        watchdog.PATROL_SECONDS = 0.2
         dist.init_process_group("xla")
-        tensor = torch.ones(4, device="xla")
+        tensor = torch.ones(4)
         dist.all_reduce(tensor)
         dist.barrier()
         if dist.get_rank() == 1:
-            {death}
-        signal.alarm(90)
+            {fate}
+        watchdog.patience_seconds = 3 if "pause" in {fate!r} else 60
         dist.all_reduce(tensor)
         print("survived", tensor)
         """,
         check=False,
     )
-    assert dead.returncode != 0
     assert survivor.returncode == 1
-    assert "Another rank may have died" in survivor.stderr
+    assert message in survivor.stderr
     assert "survived" not in survivor.stdout
 
 
@@ -40,7 +50,7 @@ def test_a_mesh_over_processes(run_ranks):
         """
         import pytest, torch, torch.distributed as dist
         from torch_pjrt import spmd
-        from torch_pjrt._runtime import peers
+        from torch_pjrt._runtime import peers, watchdog
         dist.init_process_group("xla")
         rank, mesh = dist.get_rank(), spmd.Mesh((2, 2), ("data", "model"))
         whole = torch.arange(16).view(4, 4) + 2**40
@@ -59,7 +69,7 @@ def test_a_mesh_over_processes(run_ranks):
         dist.barrier()
 
         peers._broken.clear()
-        peers.patience_seconds = 0.5
+        watchdog.patience_seconds = 0.5
         if rank == 0:
             with pytest.raises(RuntimeError, match="did not join in within 0.5 seconds"):
                 marked.cpu()

@@ -1,7 +1,6 @@
 """Joins the processes of a torch.distributed job into one JAX cluster."""
 
 import atexit
-import contextlib
 import functools
 import os
 import socket
@@ -15,18 +14,37 @@ from jax._src import xla_bridge
 from jax._src.distributed import global_state
 from jax._src.lib import _jax
 
-from torch_pjrt._runtime import peers
+from torch_pjrt._device import module
+from torch_pjrt._runtime import client, watchdog
 from torch_pjrt._shim import native
 
 HEARTBEAT_SECONDS = 60  # after this long without word from one process, JAX ends the others
+_LINGER_SECONDS = 7 * 86400  # how long a finished process waits for one that still has work of its own
 
 
-def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-    """Do nothing if there is one process, or the user has called `jax.distributed.initialize` already."""
-    if size == 1 or jax.distributed.is_initialized():
-        return
-    if dist.is_initialized():
-        raise RuntimeError('A subgroup can have the backend "xla" only if the default group has it.')
+def connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> list[Any]:
+    """Start the device, and return a device of each rank. The user may have joined the cluster already."""
+    # torchrun can keep its store, and so the last attempt's keys, when it restarts the ranks.
+    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    if size > 1 and not jax.distributed.is_initialized():
+        _join(store, rank, size, timeout)
+    module.device_count()  # starts the device
+    if size > 1 and size == jax.process_count() and not dist.is_initialized():
+        watchdog.patience_seconds = timeout.total_seconds()
+    store.set(f"device-{rank}", str(client.devices()[0].id))
+    by_id = {device.id: device for device in jax.devices()}
+    return [by_id[int(store.get(f"device-{each}"))] for each in range(size)]
+
+
+def leave() -> None:
+    """Wait until every process has finished."""
+    watchdog.announce_leaving()
+    jax.distributed.shutdown()
+
+
+def _join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    if dist.is_initialized() and size < dist.get_world_size():
+        raise RuntimeError('A subgroup can have the backend "xla" only once a group of all ranks has it.')
     if xla_bridge.backends_are_initialized():
         raise RuntimeError('Call init_process_group("xla") before the first use of the xla device, or of JAX.')
     if rank == 0:
@@ -34,7 +52,6 @@ def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         store.set("coordinator", f"{host} {_free_port(host)}")
     host, port = store.get("coordinator").decode().split()
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    seconds = max(1, round(timeout.total_seconds()))
     shares_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1 and "JAX_LOCAL_DEVICE_IDS" not in os.environ
     # Its handler would keep SIGTERM, with which torchrun stops the ranks, from ending the process.
     jax.config.update("jax_enable_preemption_service", False)
@@ -44,14 +61,14 @@ def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         rank,
         local_device_ids=[int(os.environ["LOCAL_RANK"])] if shares_host else None,  # concerns GPUs only
         cluster_detection_method="deactivate",
-        initialization_timeout=seconds,
+        initialization_timeout=max(1, round(timeout.total_seconds())),
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-        shutdown_timeout_seconds=seconds,
+        shutdown_timeout_seconds=_LINGER_SECONDS,
         coordinator_bind_address=address,
     )
-    peers.patience_seconds = seconds
     _route_cpu_collectives(host, int(port))
-    atexit.register(_leave_at_once_after_error)
+    watchdog.start()
+    atexit.register(_at_exit)
 
 
 def _master_host(store: Any) -> str:
@@ -88,10 +105,10 @@ def _route_cpu_collectives(host: str, port: int) -> None:
     xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
 
 
-def _leave_at_once_after_error() -> None:
-    """At exit JAX waits for the other processes, which would in turn be waiting for this one's next collective."""
-    if getattr(sys, "last_value", None) is not None and not native.forked():
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(1)
+def _at_exit() -> None:
+    """Next, JAX waits for the other processes, which may in turn be waiting for this one's next collective."""
+    if native.forked():
+        return
+    if getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1"):  # an uncaught exception
+        watchdog.exit_at_once()
+    watchdog.announce_leaving()

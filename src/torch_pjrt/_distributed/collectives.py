@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from torch_pjrt._device import arrays
 from torch_pjrt._distributed import shards
-from torch_pjrt._runtime import client, compiler
+from torch_pjrt._runtime import client, compiler, watchdog
 from torch_pjrt._runtime.metrics import counts
 from torch_pjrt._trace import recorder
 
@@ -68,6 +68,10 @@ def all_to_all(x: Array, _: None = None) -> Array:
     return lax.all_to_all(x, _AXIS, 0, 0, tiled=True)
 
 
+def permute(x: Array, pairs: tuple[tuple[int, int], ...]) -> Array:
+    return lax.ppermute(x, _AXIS, pairs)
+
+
 def broadcast(x: Array, root: int) -> Array:
     """A sum of the root's bits and zeros, as a sum of numbers would turn -0.0 into 0.0."""
     if x.dtype.kind == "c":
@@ -83,6 +87,7 @@ class Ranks:
 
     def __init__(self, devices: Sequence[Any]) -> None:
         self._sharding = NamedSharding(Mesh(np.array(devices), _AXIS), PartitionSpec(_AXIS))
+        self._processes = [device.process_index for device in devices]
 
     def run(self, collective: Callable[..., Array], tensor: torch.Tensor, option: Any = None) -> torch.Tensor:
         """Apply `collective` to each rank's flattened tensor, and wait. The result is flat, and where `tensor` is."""
@@ -96,9 +101,10 @@ class Ranks:
             local = client.put(local if local.ndim else local[None], client.sharding_of(0))
             shape = (local.shape[0] * self._sharding.num_devices, *local.shape[1:])
             whole = jax.make_array_from_single_device_arrays(shape, self._sharding, [local])
+            program = _program(collective, option, shape, local.dtype, self._sharding)
             try:
-                result = _program(collective, option, shape, local.dtype, self._sharding)(whole).addressable_data(0)
-                result.block_until_ready()
+                with watchdog.waiting_for(self._processes):
+                    result = program(whole).addressable_data(0).block_until_ready()
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 raise torch.distributed.DistBackendError(
                     f"{collective.__name__} failed. Another rank may have died, or called another collective: {error}"

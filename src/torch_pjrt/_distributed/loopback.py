@@ -16,12 +16,10 @@ def open_store() -> dist.TCPStore:
     )
 
 
-def variables(store: dist.TCPStore, rank: int, size: int) -> dict[str, str]:
-    """The environment that torchrun would give this rank."""
+def variables(rank: int, size: int) -> dict[str, str]:
+    """What torchrun would tell this rank of its place."""
     return {
         "MASTER_ADDR": HOST,
-        "MASTER_PORT": str(store.port),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
         **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
         **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size)),
     }

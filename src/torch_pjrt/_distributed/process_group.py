@@ -1,31 +1,21 @@
 """The torch.distributed backend "xla". It takes tensors on the device and on the CPU, and each call blocks."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import jax
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future
 
-from torch_pjrt._device import module
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._distributed import cluster, collectives
-from torch_pjrt._runtime import client
 
 
 def create(options: Any) -> "ProcessGroupXla":
-    rank, size = options.group_rank, options.group_size
-    # torchrun can keep its store, and so the last attempt's keys, when it restarts the ranks.
-    store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", options.store)
-    cluster.join(store, rank, size, options.timeout)
-    module.device_count()  # starts the device
-    store.set(f"device-{rank}", str(client.devices()[0].id))
-    by_id = {device.id: device for device in jax.devices()}
-    group = ProcessGroupXla(rank, [by_id[int(store.get(f"device-{each}"))] for each in range(size)])
+    rank = options.group_rank
+    group = ProcessGroupXla(rank, cluster.connect(options.store, rank, options.group_size, options.timeout))
     group.barrier()  # connects them while all are here: gloo waits only 30 seconds for that
     return group
 

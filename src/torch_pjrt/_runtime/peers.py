@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax._src.distributed import global_state
 
-patience_seconds = 600.0  # the process group "xla" sets it to its own timeout
+from torch_pjrt._runtime import watchdog
 
 _rounds = Counter[tuple[int, ...]]()
 _broken: dict[tuple[int, ...], str] = {}  # processes that fell out of step once stay so
@@ -40,9 +40,10 @@ def _disagreement(processes: tuple[int, ...], mine: str) -> str | None:
     folder = f"torch_pjrt/{hash(processes)}/{_rounds[processes] % 2}"
     try:
         coordinator.key_value_set(f"{folder}/{jax.process_index()}", mine, allow_overwrite=True)
-        coordinator.wait_at_barrier(folder, int(patience_seconds * 1000), processes)
+        with watchdog.waiting_for(processes):
+            coordinator.wait_at_barrier(folder, int(watchdog.patience_seconds * 1000), processes)
         entries = coordinator.key_value_dir_get(folder)
     except jax.errors.JaxRuntimeError:
-        return f"one of them has died, or did not join in within {patience_seconds:g} seconds"
+        return f"one of them has died, or did not join in within {watchdog.patience_seconds:g} seconds"
     other = next((key.rpartition("/")[2] for key, theirs in entries if theirs != mine), None)
     return other and f"process {other} is doing something else than process {jax.process_index()}"

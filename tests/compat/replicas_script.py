@@ -1,0 +1,61 @@
+"""A script for torch_xla that test_torch_xla.py runs on three replicas. In the end one of them raises."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.xla_backend
+import torch_xla.runtime as xr
+
+
+def data(of):
+    return torch.arange(6.0).view(2, 3) + 10 * of
+
+
+def check(found, expected):
+    torch.testing.assert_close(found, expected, check_device=False)
+
+
+def collectives(index, mine):
+    everyone, total = [data(each) for each in range(3)], data(1) * 3
+    check(xm.all_reduce(xm.REDUCE_SUM, mine, scale=0.5), total / 2)
+    listed = [mine.clone(), torch.tensor(index).to(mine.device)]
+    xm.all_reduce(xm.REDUCE_MAX, listed)
+    check([*listed, mine], [data(2), torch.tensor(2), data(index)])
+    check(xm.all_reduce("sum", mine, groups=[[2, 0], [1]]), data(1) if index == 1 else data(0) + data(2))
+    check(xm.all_gather(mine, 1), torch.cat(everyone, 1))
+    check(xm.all_gather(mine, groups=[[2, 0], [1]]), data(1) if index == 1 else torch.cat([data(2), data(0)]))
+    check(xm.reduce_scatter("sum", mine, 2.0, 1, 3), 2 * total[:, index, None])
+    check(xm.all_to_all(mine, 1, 0, 3), torch.cat([each[:, index, None] for each in everyone]))
+    check(xm.collective_permute(mine, [[0, 1], [1, 2]]), data(index - 1) if index else torch.zeros(2, 3))
+    xm.collective_broadcast([mine], 2)
+    check(mine, data(2))
+    with torch_xla.compile(full_graph=True):
+        doubled = xm.all_reduce("sum", mine * 2)
+    check(doubled, data(2) * 6)
+
+
+def main(index, greeting):
+    assert (greeting, xr.global_ordinal(), xr.local_ordinal(), xr.world_size()) == ("hello", index, index, 3)
+    assert (torch_xla.device_count(), xr.global_device_count(), xr.local_device_count()) == (1, 3, 3)
+    assert xm.is_master_ordinal() == (index == 0)
+    collectives(index, data(index).to(torch_xla.device()))
+    assert xm.rendezvous("here", b"x" * 99 * index) == [b"x" * 99 * each for each in range(3)]
+    assert xm.mesh_reduce("sum", torch.tensor(index).to("xla"), sum) == 3
+    with pytest.raises(RuntimeError, match="different rendezvous"):
+        xm.rendezvous(str(index))
+
+    dist.init_process_group("xla", init_method="xla://")
+    summed = data(dist.get_rank()).to("xla")
+    dist.all_reduce(summed)
+    check(summed, data(1) * 3)
+    xm.master_print("checked", flush=True)
+    xm.rendezvous("the end")
+    if index == 1:
+        raise ZeroDivisionError("on purpose")
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    torch_xla.launch(main, args=("hello",))
