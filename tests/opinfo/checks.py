@@ -175,7 +175,7 @@ def compare(entry, check, dtype, count, seed):
     for sample in samples:
         if len(runs) == count:
             break
-        if sample.kwargs.get("dropout_p"):
+        if sample.kwargs.get("dropout_p") or (check == "in_place" and sample.broadcasts_input):
             continue
         if check == "edges" and isinstance(sample.input, torch.Tensor):
             sample = edges.with_edges(entry, sample)
