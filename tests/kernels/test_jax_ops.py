@@ -158,7 +158,8 @@ def test_call_jax_takes_arrays_and_keys_and_needs_no_tensor():
 def test_a_new_lambda_compiles_only_if_it_computes_something_else():
     x = torch.ones(2).to("xla")
     for values in ([1, 2], [1, 2], [1, 3]):
-        assert call_jax(lambda a, table=jnp.array(values): jax.nn.relu(a) * table, x).tolist() == values
+        table = jnp.array(values)
+        assert call_jax(lambda a, table=table: jax.nn.relu(a) * table, x).tolist() == values
     assert torch_pjrt.metrics().compiles == 2
 
 

@@ -40,7 +40,8 @@ def from_array(array: jax.Array, index: int) -> torch.Tensor:
 
 
 def dlpack_device(tensor: torch.Tensor) -> Any:
-    return client.put(np.zeros(1, np.uint8), client.sharding_of(tensor.device.index)).__dlpack_device__()
+    neighbour: Any = client.put(np.zeros(1, np.uint8), client.sharding_of(tensor.device.index))
+    return neighbour.__dlpack_device__()
 
 
 def export_dlpack(tensor: torch.Tensor, *, copy: bool | None = None, stream: Any = None, **options: Any) -> Any:
@@ -49,5 +50,5 @@ def export_dlpack(tensor: torch.Tensor, *, copy: bool | None = None, stream: Any
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
     if copy is False:
         raise BufferError("An xla tensor can only be exported as a copy, but copy=False was given.")
-    snapshot = to_array(tensor.clone(memory_format=torch.contiguous_format), "a tensor was exported by DLPack")
+    snapshot: Any = to_array(tensor.clone(memory_format=torch.contiguous_format), "a tensor was exported by DLPack")
     return snapshot.__dlpack__(stream=None if stream == -1 else stream, **options)

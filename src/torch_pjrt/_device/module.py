@@ -44,10 +44,10 @@ def __getattr__(name: str) -> Any:
 
 def _index(device: _Device) -> int:
     if isinstance(device, str | torch.device):
-        device = torch.device(device)
-        if device.type != "xla":
+        named = torch.device(device)
+        if named.type != "xla":
             raise ValueError(f"Expected an xla device, but got: {device}")
-        device = device.index
+        return _index(named.index)
     return native.checked_index(-1 if device is None else device)
 
 

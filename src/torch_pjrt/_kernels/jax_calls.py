@@ -1,7 +1,7 @@
 """`call_jax`: a JAX function applied to tensors."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,7 +39,7 @@ class _Array:
 
 @dataclass(frozen=True)
 class _Static:
-    key: Hashable
+    key: object
     value: Any = field(compare=False)
 
     @classmethod
@@ -77,7 +77,7 @@ def trace(
             tensors.append(leaf)
         template.append(_Array(spec_of(leaf), key_type) if isinstance(leaf, torch.Tensor) else _Static.of(leaf))
     # Without 64-bit types, JAX would truncate such a tensor in silence.
-    x64 = x64 or jax.config.jax_enable_x64 or any(tensor.dtype in _WIDE for tensor in tensors)
+    x64 = x64 or jax.enable_x64.value or any(tensor.dtype in _WIDE for tensor in tensors)
     name = name or getattr(fn, "__name__", type(fn).__name__)
     return _trace(_Static.of(fn), structure, tuple(template), x64, name), tensors
 

@@ -116,7 +116,7 @@ def _concrete(value: Any) -> Any:
     return int(value) if isinstance(value, torch.SymInt) else value
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.dtype, value.device, *map(int, value.shape), *map(int, value.stride())
     return _concrete(value) if isinstance(value, int | str | torch.SymInt | torch.dtype) else type(value)

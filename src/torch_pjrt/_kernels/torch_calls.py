@@ -103,7 +103,7 @@ def _capture(function: Flat, arrays: Sequence[Array]) -> tuple[_Program, list[An
             raise RuntimeError(f"call_torch cannot trace this function: {error}") from error
     weights = [constant for constant in segment.constants if constant is not None]
     segment = replace(segment, constants=[constant is not None for constant in segment.constants])
-    x64 = jax.config.jax_enable_x64
+    x64 = jax.enable_x64.value
     key = (segment.nodes, repr(segment.numbers), *map(tuple, (segment.constants, segment.parameters, segment.results)))
     if len(_programs) >= MOST_FUNCTIONS:
         _programs.clear()

@@ -91,7 +91,8 @@ class Traced:
             is_pallas = "pallas_call" in str(self.jaxpr)
             cause = "A Pallas kernel has no derivative of its own" if is_pallas else str(error)
             raise RuntimeError(
-                f"JAX cannot differentiate {self.name}. Give jax_op a backward= function, or use jax.custom_vjp. {cause}"
+                f"JAX cannot differentiate {self.name}. Give jax_op a backward= function, or use jax.custom_vjp. "
+                f"{cause}"
             ) from error
 
     @functools.cached_property

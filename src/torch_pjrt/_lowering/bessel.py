@@ -24,7 +24,7 @@ _AIRY_MIDDLE = (-4, 2)
 def _fitted(function: Callable[[np.ndarray], np.ndarray], low: float, high: float, x: Array) -> Array:
     """`function` at `x`, which lies between `low` and `high`, by Clenshaw's recurrence."""
     series = Chebyshev.interpolate(function, _DEGREE, (low, high))
-    coefficients = series.trim(jnp.finfo(x.dtype).eps / 8 * abs(series.coef).max()).coef.tolist()
+    coefficients = series.trim(jnp.finfo(x.dtype).eps / 8 * np.abs(series.coef).max()).coef.tolist()
     x = (2 * x - (low + high)) / (high - low)
     last = before = jnp.zeros_like(x)
     for coefficient in coefficients[:0:-1]:

@@ -163,7 +163,7 @@ lowers("linalg_eigvals.out")(eig)
 
 
 def singular_triplets(op: Op, x: Array, full_matrices: bool = False) -> tuple[Array, Array, Array]:
-    return lax.linalg.svd(_finite(op, x, torch.linalg.LinAlgError), full_matrices=full_matrices)
+    return lax.linalg.svd(_finite(op, x, torch.linalg.LinAlgError), full_matrices=full_matrices, compute_uv=True)
 
 
 @lowers("_linalg_svd")

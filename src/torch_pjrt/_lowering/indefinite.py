@@ -72,7 +72,7 @@ def _factor(x: Array, hermitian: bool) -> tuple[Array, Array, Array]:
         pivots = pivots.at[rows].set(jnp.where(width == 1, pivot + 1, -pivot - 1), mode="drop")
         return start + width, x, pivots, jnp.where(is_singular & (info == 0), start + 1, info)
 
-    state = (jnp.int64(0), _from_lower(x, hermitian), jnp.zeros(size, np.int64), jnp.int64(0))
+    state: tuple[Array, ...] = (jnp.int64(0), _from_lower(x, hermitian), jnp.zeros(size, np.int64), jnp.int64(0))
     _, x, pivots, info = lax.while_loop(lambda state: state[0] < size, eliminate, state)
     return jnp.tril(x), pivots.astype(np.int32), info.astype(np.int32)
 

@@ -50,9 +50,9 @@ def load(entry: Path, devices: Sequence[Any]) -> jax.stages.Compiled | None:
             checksum, payload = file.read(32), file.read()
         if checksum != _checksum(entry, payload):
             return None
-        parts = pickle.loads(zlib.decompress(payload))
+        executable, inputs, outputs = pickle.loads(zlib.decompress(payload))
         compiled = serialize_executable.deserialize_and_load(
-            *parts, backend=devices[0].client, execution_devices=devices
+            executable, inputs, outputs, backend=devices[0].client, execution_devices=devices
         )
     except Exception:
         return None

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -64,10 +65,12 @@ def _forms(value: Setting) -> Iterator[Setting]:
 
 def _objection(options: Mapping[str, Setting]) -> str | None:
     """Only the plugin knows its options, so it is asked to compile a trivial program with them."""
-    undumped = {"xla_dump_hlo_module_re": "^$"} if any(name.startswith("xla_dump") for name in options) else {}
+    trial: dict[str, Any] = dict(options)
+    if any(name.startswith("xla_dump") for name in options):
+        trial.setdefault("xla_dump_hlo_module_re", "^$")
     argument = jax.ShapeDtypeStruct((), np.float32, sharding=client.sharding_of(0))
     try:
-        jax.jit(lambda x: x).lower(argument).compile({**undumped, **options})
+        jax.jit(lambda x: x).lower(argument).compile(trial)
     except (RuntimeError, ValueError, TypeError, OverflowError) as error:
         return str(error)
     return None

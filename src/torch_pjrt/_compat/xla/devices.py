@@ -11,9 +11,9 @@ import torch
 import torch_pjrt
 from torch_pjrt._compat.xla import world
 from torch_pjrt._device import module
+from torch_pjrt._device.module import _Device
 from torch_pjrt._runtime import client, settings
 
-_Device = torch.device | str | int | None
 _SEEDS = 1 << 64
 
 

@@ -13,11 +13,10 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from torch import Tensor
 
 from torch_pjrt._kernels.jax_ops import jax_op
 from torch_pjrt._kernels.pallas import blocks
-
-Tensor = torch.Tensor
 
 
 def attention(
