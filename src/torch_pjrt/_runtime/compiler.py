@@ -49,13 +49,13 @@ def _compile_interruptibly(lowered: jax.stages.Lowered, overrides: dict) -> jax.
     return result.result()
 
 
-def working_bytes(compiled: jax.stages.Compiled) -> tuple[int, int]:
-    """What a run needs on each device: its temporaries, and all of it with the arguments and results."""
+def working_bytes(compiled: jax.stages.Compiled) -> tuple[int, int, int]:
+    """What a run needs on each device: its temporaries; those with its new results; and all that with its arguments."""
     usage = compiled.memory_analysis()
     if usage is None:
-        return 0, 0
-    held = usage.argument_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
-    return usage.temp_size_in_bytes, usage.temp_size_in_bytes + held
+        return 0, 0, 0
+    allocated = usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
+    return usage.temp_size_in_bytes, allocated, allocated + usage.argument_size_in_bytes
 
 
 def require_fit(needed: int) -> None:

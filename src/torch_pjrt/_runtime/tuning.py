@@ -1,22 +1,34 @@
-"""Process and compiler settings that suit one platform only. Others get XLA's own defaults."""
+"""Process and compiler settings that suit one platform only. Others get XLA's own defaults.
+
+`_lowering/cpu` holds the lowerings that do. docs/performance.md gives the reasons and the gains.
+"""
 
 import ctypes
+import functools
 import os
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
-from torch_pjrt._runtime import settings
+import jax
+import numpy as np
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
+from torch_pjrt._runtime import client, settings
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+# Outside the main thread, glibc has heaps of 64 MiB, and gives one back as soon as it is empty.
+_LARGEST_KEPT_BY_THREADS = 32 << 20
+_keeps_freed_memory = False
+_launches: list[tuple[Callable[[], Any], Future[Any]]] = []
 
 
 def prepare_process(platform: str) -> None:
     """Have glibc keep freed memory. It would hand XLA's buffers back after each run, and fault them in again."""
-    users_choice = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get(
-        "GLIBC_TUNABLES", ""
-    )
+    global _keeps_freed_memory
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.getenv("GLIBC_TUNABLES", "")
     libc = ctypes.CDLL(None)
-    if platform == "cpu" and settings.malloc == "on" and not users_choice and hasattr(libc, "gnu_get_libc_version"):
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    if platform == "cpu" and settings.malloc == "on" and not is_tuned and hasattr(libc, "gnu_get_libc_version"):
+        _keeps_freed_memory = bool(libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30))
 
 
 def compile_options(platform: str) -> dict[str, bool | int | float | str]:
@@ -26,3 +38,36 @@ def compile_options(platform: str) -> dict[str, bool | int | float | str]:
         "xla_cpu_use_fusion_emitters": False,  # compiles a third faster, and runs no slower
         "xla_cpu_enable_fast_min_max": False,  # or maximum and minimum lose NaN
     }
+
+
+def prefers_own_thread(allocated_bytes: int) -> bool:
+    """Whether a program on one device that allocates this much gains more from `on_this_thread` than from overlap."""
+    return _keeps_freed_memory and allocated_bytes > _LARGEST_KEPT_BY_THREADS
+
+
+def on_this_thread(launch: Callable[[], Any]) -> Any:
+    """Run a program to its end here, where its buffers come from memory that glibc kept. Hold the recorder's lock.
+
+    PJRT's CPU client has no switch for that, but it does so for any program that a host callback launches.
+    """
+    outcome: Future[Any] = Future()
+    _launches.append((launch, outcome))
+    _callback_program()().block_until_ready()
+    return outcome.result()
+
+
+@functools.cache
+def _callback_program() -> jax.stages.Compiled:
+    def run_launch() -> np.ndarray:
+        launch, outcome = _launches.pop()
+        try:
+            outcome.set_result(launch())
+        except BaseException as error:
+            outcome.set_exception(error)
+        return np.zeros((), bool)
+
+    def program() -> jax.Array:
+        return jax.pure_callback(run_launch, jax.ShapeDtypeStruct((), bool))
+
+    with client.numerics():
+        return jax.jit(program, out_shardings=client.sharding_of(0)).lower().compile()

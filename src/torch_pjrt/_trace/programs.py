@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from torch_pjrt._runtime import client, compiler
+from torch_pjrt._runtime import client, compiler, tuning
 from torch_pjrt._trace import placement
 from torch_pjrt._trace.evaluation import Cell, Evaluation
 from torch_pjrt._trace.jobs import Job
@@ -84,17 +84,18 @@ class Program:
         return lowered
 
     def compile(self, job: Job) -> None:
-        self.executable = compiler.compile_lowered(self.lower(job), job.options, placement.number_sharding(job))
-        self.temporary_bytes, needed = compiler.working_bytes(self.executable)
+        where = placement.number_sharding(job)
+        self.executable = compiler.compile_lowered(self.lower(job), job.options, where)
+        self.temporary_bytes, allocated, needed = compiler.working_bytes(self.executable)
         compiler.require_fit(needed)
+        self._blocks = where.num_devices == 1 and tuning.prefers_own_thread(allocated)
 
     def launch(self, job: Job) -> list[Array]:
         """Start the job, fill its output values, and return the results, the checks' codes last."""
         inputs, numbers = job.inputs, job.numbers
         arguments = [inputs[index].array for index in self._passed]
         arguments += [np.array([numbers[index] for index in slots], dtype) for dtype, slots in self._vectors]
-        with jax.enable_x64(True):
-            results = self.executable(*arguments)
+        results = tuning.on_this_thread(lambda: self._call(arguments)) if self._blocks else self._call(arguments)
         if self.kinds is None:
             self.kinds = [Kind.of(array) for array in results[: len(self.order)]]
         values = list(job.outputs.values())
@@ -102,6 +103,10 @@ class Program:
             value = values[index]
             value.array, value.kind = array, kind
         return results
+
+    def _call(self, arguments: list[Any]) -> list[Array]:
+        with jax.enable_x64(True):
+            return self.executable(*arguments)
 
     def _evaluate(self, job: Job, evaluation: Evaluation, arguments: Sequence[Array]) -> list[Cell]:
         arrays = dict(zip(self._passed, arguments))
