@@ -1,71 +1,22 @@
 """Convolutions of 1 to 3 dimensions, grouped and transposed, and their gradients."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 from jax import Array, lax
 
 from torch_pjrt._lowering.axes import per_channel, repeated
 from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.conv_geometry import Convolution
+from torch_pjrt._lowering.cpu import convolution as on_cpu
 from torch_pjrt._lowering.dtypes import convert, opmath, widen
 from torch_pjrt._lowering.table import lowers
 
 
-@dataclass(frozen=True)
-class Convolution:
-    """A plain convolution from an image to features. A transposed one is its image gradient."""
-
-    image_shape: tuple[int, ...]
-    features_shape: tuple[int, ...]
-    weight_shape: tuple[int, ...]
-    stride: list[int]
-    padding: list[int]
-    dilation: list[int]
-    groups: int
-    precision: lax.Precision
-
-    def _axes(self) -> Iterator[tuple[int, ...]]:
-        """For each spatial axis: the image's size, the features', a window's extent, the stride and the padding."""
-        extents = [(kernel - 1) * step + 1 for kernel, step in zip(self.weight_shape[2:], self.dilation)]
-        return zip(self.image_shape[2:], self.features_shape[2:], extents, self.stride, self.padding)
-
-    def features(self, image: Array, weight: Array) -> Array:
-        return lax.conv_general_dilated(
-            image,
-            weight,
-            self.stride,
-            # An output padding as large as the stride would make room for windows that do not exist.
-            [(p, min(p, count * s + extent - 1 - size - p)) for size, count, extent, s, p in self._axes()],
-            rhs_dilation=self.dilation,
-            feature_group_count=self.groups,
-            precision=self.precision,
-        )
-
-    def image_gradient(self, features: Array, weight: Array) -> Array:
-        """Written out, as JAX does not transpose maps of integers."""
-        kernel = weight.shape[2:]
-        by_group = lax.rev(weight, range(2, weight.ndim)).reshape(self.groups, -1, weight.shape[1], *kernel)
-        return lax.conv_general_dilated(
-            features,
-            by_group.swapaxes(1, 2).reshape(self.image_shape[1], -1, *kernel),
-            [1] * len(kernel),
-            [(extent - 1 - p, size + p - (count - 1) * s - 1) for size, count, extent, s, p in self._axes()],
-            self.stride,
-            self.dilation,
-            feature_group_count=self.groups,
-            precision=self.precision,
-        )
-
-    def weight_gradient(self, image: Array, features: Array) -> Array:
-        weight = jax.ShapeDtypeStruct(self.weight_shape, features.dtype)
-        return jax.linear_transpose(lambda weight: self.features(image, weight), weight)(features)[0]
-
-
 def _describe(op: Op, image: tuple[int, ...], features: tuple[int, ...], weight: Array, *geometry: Any) -> Convolution:
     stride, padding, dilation = (repeated(values, weight.ndim - 2) for values in geometry[:3])
-    return Convolution(image, features, weight.shape, stride, padding, dilation, geometry[3], op.precision)
+    conv = Convolution(image, features, weight.shape, stride, padding, dilation, geometry[3], op.precision)
+    return on_cpu.fastest_form(conv, weight.dtype) if op.platform == "cpu" else conv
 
 
 def _operand(op: Op, x: Array) -> Array:

@@ -8,7 +8,7 @@ import jax
 import torch
 from jax.sharding import NamedSharding, Sharding
 
-from torch_pjrt._runtime import client, disk_cache, options
+from torch_pjrt._runtime import client, disk_cache, options, tuning
 from torch_pjrt._runtime.metrics import counts
 
 
@@ -24,6 +24,7 @@ def compile_lowered(lowered: jax.stages.Lowered, user_options: options.Options, 
         return compiled
     start = time.perf_counter()
     compiled = _compile_interruptibly(lowered, overrides)
+    tuning.release_freed_memory()
     counts.compiles += 1
     counts.compile_seconds += time.perf_counter() - start
     if entry:

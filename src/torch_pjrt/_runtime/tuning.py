@@ -31,12 +31,18 @@ def prepare_process(platform: str) -> None:
         _keeps_freed_memory = bool(libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30))
 
 
+def release_freed_memory() -> None:
+    """What a compile leaves behind lies in other threads' heaps, where no program would reuse it."""
+    if _keeps_freed_memory:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def compile_options(platform: str) -> dict[str, bool | int | float | str]:
     if platform != "cpu":
         return {}
     return {
-        "xla_cpu_use_fusion_emitters": False,  # compiles a third faster, and runs no slower
         "xla_cpu_enable_fast_min_max": False,  # or maximum and minimum lose NaN
+        "xla_cpu_copy_insertion_use_region_analysis": True,  # or an optimizer's state is copied before its update
     }
 
 
