@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.cpu import threefry
 from torch_pjrt._lowering.dtypes import FLOAT32, convert, is_inexact, opmath, widen
 from torch_pjrt._lowering.table import lowers
 
@@ -20,7 +21,10 @@ def _sampling_dtype(op: Op) -> np.dtype:
 
 def _uniform(op: Op, dtype: np.dtype, shape: tuple[int, ...] | None = None) -> Array:
     """In [0, 1)."""
-    return jax.random.uniform(op.key(), op.shape if shape is None else shape, dtype)
+    shape = op.shape if shape is None else shape
+    if op.platform == "cpu" and threefry.serves(shape, dtype):
+        return threefry.uniform(op.key(), shape)
+    return jax.random.uniform(op.key(), shape, dtype)
 
 
 def _exponential(op: Op, dtype: np.dtype, shape: tuple[int, ...] | None = None) -> Array:

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._lowering.conv_geometry import Convolution
-from torch_pjrt._lowering.pointwise import exact_divide
+from torch_pjrt._lowering.cpu.fusion import computed_once
 
 MOST_PATCH_BYTES = 128 << 20  # a training step keeps them for the weights' gradient
 MOST_TAPS_PER_AXIS = 16
@@ -158,6 +158,5 @@ class _Depthwise(Convolution):
 
 def _weighted_taps(x: Array, slices_by_axis: Sequence[Iterable[slice]], weight: Array) -> Array:
     factors = jnp.unstack(weight.reshape(len(weight), -1, *[1] * (weight.ndim - 2)), axis=1)
-    total = _sum(x[(..., *slices)] * factor for slices, factor in zip(itertools.product(*slices_by_axis), factors))
-    # XLA would compute the sum again for each op that reads it, but it never repeats a division.
-    return exact_divide(total, jnp.ones((), total.dtype))
+    taps = (x[(..., *slices)] for slices in itertools.product(*slices_by_axis))
+    return computed_once(_sum(tap * factor for tap, factor in zip(taps, factors)))

@@ -1,0 +1,42 @@
+"""What the CPU platform does for speed changes no result, and has a switch."""
+
+import platform
+
+import pytest
+import torch
+from support import run_python
+
+import torch_pjrt
+from torch_pjrt._runtime import tuning
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's allocator")
+
+PAGES_FAULTED_BY_A_RUN = """
+    import resource, torch, torch_pjrt
+
+    x = torch.ones(6000, 4).to("xla")
+    for _ in range(5):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        assert ((x @ x.t()) @ x)[0, 0].item() == 24000
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+def test_a_large_temporary_buffer_is_kept_between_runs():
+    kept, returned = (int(run_python(PAGES_FAULTED_BY_A_RUN, TORCH_PJRT_MALLOC=s).stdout) for s in ("on", "off"))
+    assert kept < returned
+
+
+def test_a_program_on_the_calling_thread_counts_once_and_confines_its_errors():
+    big, index = torch.ones(4096, 4096).to("xla"), torch.tensor([4096]).to("xla")
+    good, bad = big.double() + 2**-40, big[index]
+    with pytest.raises(IndexError, match="4096"):
+        bad.cpu()
+    assert (torch_pjrt.metrics().compiles, torch_pjrt.metrics().executions) == (1, 1)
+    assert good[1, 1].item() == 1 + 2**-40
+
+
+def test_a_launch_that_raises_keeps_its_exception():
+    with pytest.raises(ZeroDivisionError):
+        tuning.on_this_thread(lambda: 1 / 0)
+    assert tuning.on_this_thread(lambda: 3) == 3
