@@ -54,3 +54,26 @@ def test_the_example_follows_the_cpu(tmp_path):
     assert losses == pytest.approx(expected, abs=1e-5)
     assert losses[-1] < losses[0] / 2
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), dict(model.state_dict()))
+
+
+LIBRARIES = "import accelerate, lightning, transformers; from transformers import Trainer"
+INSTALL = "import torch_pjrt; torch_pjrt.compat.install()"
+
+
+@pytest.mark.parametrize("imports", [f"{INSTALL}; {LIBRARIES}", f"{LIBRARIES}; {INSTALL}"], ids=["before", "after"])
+def test_libraries_pick_the_device_as_with_torch_xla(imports, tmp_path):
+    run_python(f"""
+        {imports}
+        import torch, torch_xla
+
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=8, n_embd=4, n_layer=1, n_head=1))
+        data = [dict.fromkeys(["input_ids", "labels"], torch.arange(4))] * 2
+        arguments = transformers.TrainingArguments({str(tmp_path)!r}, max_steps=1, report_to=[])
+        Trainer(model, arguments, train_dataset=data).train()
+        saved = transformers.GPT2LMHeadModel.from_pretrained({str(tmp_path / "checkpoint-1")!r})
+        assert model.device.type == "xla" and torch.equal(saved.lm_head.weight, model.lm_head.weight.cpu())
+        assert accelerate.Accelerator().device.type == "xla"
+        for accelerator in ("auto", "tpu"):
+            assert lightning.Trainer(accelerator=accelerator, logger=False).strategy.root_device.type == "xla"
+            assert lightning.Fabric(accelerator=accelerator).device.type == "xla"
+        """)
