@@ -32,7 +32,8 @@ def test_import_after_a_backward_pass_on_the_cpu():
 
 def test_a_forked_child_raises_and_exit_is_clean_with_work_pending():
     done = run_python("""
-        import os, torch, torch_pjrt
+        import os, warnings, torch, torch_pjrt
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # Python 3.12's, of any fork
         x = torch.ones(300, 300, device="xla")
         x.cpu()
         if os.fork() == 0:

@@ -6,4 +6,14 @@ FAILURES = [
         "",
         "The device has no sparse tensors, and says so.",
     ),
+    (
+        "special.bessel_j0 special.bessel_y1",
+        "values-float64",
+        "The CPU's kernel is off by up to 1e-6. The device's values agree with SciPy's to 1e-10.",
+    ),
+    (
+        "matrix_exp",
+        "values-bfloat16",
+        "The CPU's kernel returns NaN or garbage in bfloat16. The device computes in float32.",
+    ),
 ]

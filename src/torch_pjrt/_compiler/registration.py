@@ -12,9 +12,18 @@ from torch_pjrt._device.patches import wrap
 def install() -> None:
     wrap(torch._TorchCompileInductorWrapper, "__call__", _route_by_device)
     wrap(torch._TorchCompileWrapper, "__init__", _check_options)
-    wrap(
-        torch._subclasses.fake_tensor, "_is_indexed_device_type", lambda original, name: name == "xla" or original(name)
-    )
+    fakes = torch._subclasses.fake_tensor
+    if hasattr(fakes, "_is_indexed_device_type"):
+        wrap(fakes, "_is_indexed_device_type", lambda original, name: name == "xla" or original(name))
+    else:  # torch 2.11
+        wrap(fakes.FakeTensor, "__new__", _index_fake_device, staticmethod)
+
+
+def _index_fake_device(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    fake = original(*args, **kwargs)
+    if fake.fake_device.type == "xla" and fake.fake_device.index is None:
+        fake.fake_device = torch.device("xla", torch.xla.current_device())
+    return fake
 
 
 def _route_by_device(
