@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from torch_pjrt._runtime import peers
 from torch_pjrt._runtime.metrics import counts
@@ -26,7 +26,7 @@ def platform() -> str:
 
 @functools.cache
 def sharding_of(index: int) -> Sharding:
-    return SingleDeviceSharding(devices()[index])
+    return make_single_device_sharding(devices()[index])
 
 
 @functools.cache

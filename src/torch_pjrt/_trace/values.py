@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 import jax
 import numpy as np
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding
 
 from torch_pjrt._lowering import dtypes
+from torch_pjrt._runtime import client
 
 
 class Kind:
@@ -20,7 +21,7 @@ class Kind:
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding | None) -> None:
         self.shape, self.dtype, self.sharding = shape, dtype, sharding
-        self.on_mesh = sharding is not None and type(sharding) is not SingleDeviceSharding
+        self.on_mesh = sharding is not None and type(sharding) is not type(client.sharding_of(0))
         Kind.any_on_mesh |= self.on_mesh
 
     @classmethod
