@@ -42,7 +42,6 @@ def compile_options(platform: str) -> dict[str, bool | int | float | str]:
         return {}
     return {
         "xla_cpu_enable_fast_min_max": False,  # or maximum and minimum lose NaN
-        "xla_cpu_copy_insertion_use_region_analysis": True,  # or an optimizer's state is copied before its update
     }
 
 
