@@ -7,7 +7,7 @@ FAILURES = [
         "The device has no sparse tensors, and says so.",
     ),
     (
-        "special.bessel_j0 special.bessel_y1",
+        "special.bessel_j0 special.bessel_j1 special.bessel_y1",
         "values-float64",
         "The CPU's kernel is off by up to 1e-6. The device's values agree with SciPy's to 1e-10.",
     ),

@@ -10,6 +10,7 @@ from torch.optim import optimizer as optimizers
 from torch_pjrt._device import sharding, transfer
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.handlers import handles
+from torch_pjrt._runtime import compiler
 from torch_pjrt._shim import native
 from torch_pjrt._trace import executor, recorder
 
@@ -50,5 +51,6 @@ def _finish() -> None:
     if not native.forked():
         with recorder.lock:
             executor.queue.clear()
+            compiler.finish_compiles()
             executor.wait()
             executor.raise_unreported()  # Python prints it, and goes on exiting

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from concurrent.futures import Future
 
 import jax
@@ -10,6 +11,8 @@ from jax.sharding import NamedSharding, Sharding
 
 from torch_pjrt._runtime import client, disk_cache, options, tuning
 from torch_pjrt._runtime.metrics import counts
+
+_compiles: weakref.WeakSet[Future[jax.stages.Compiled]] = weakref.WeakSet()
 
 
 def compile_lowered(lowered: jax.stages.Lowered, user_options: options.Options, where: Sharding) -> jax.stages.Compiled:
@@ -33,10 +36,13 @@ def compile_lowered(lowered: jax.stages.Lowered, user_options: options.Options, 
 
 
 def _compile_interruptibly(lowered: jax.stages.Lowered, overrides: dict) -> jax.stages.Compiled:
-    """XLA cannot be interrupted, so it works in a thread. Python joins that at exit, or XLA would abort."""
+    """XLA cannot be interrupted, so it works in a thread."""
     result: Future[jax.stages.Compiled] = Future()
+    _compiles.add(result)
 
     def work() -> None:
+        if not result.set_running_or_notify_cancel():
+            return
         try:
             with client.numerics():
                 result.set_result(lowered.compile(overrides))
@@ -48,6 +54,13 @@ def _compile_interruptibly(lowered: jax.stages.Lowered, overrides: dict) -> jax.
     else:  # Python is exiting, and starts no more threads
         work()
     return result.result()
+
+
+def finish_compiles() -> None:
+    """XLA aborts if it still works at exit. Python does not join a thread whose start was interrupted."""
+    for result in list(_compiles):
+        if not result.cancel():
+            result.exception()
 
 
 def working_bytes(compiled: jax.stages.Compiled) -> tuple[int, int, int]:
