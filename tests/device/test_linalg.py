@@ -50,3 +50,10 @@ def test_a_large_lu_does_not_pivot_when_told_not_to(monkeypatch):
 
 def test_transforms_of_more_axes_than_xla_takes():
     assert_matches_cpu(lambda x: torch.fft.irfftn(torch.fft.rfftn(x) * 1j), torch.randn(2, 3, 2, 3, 4).double())
+
+
+def test_strided_outs_that_would_crash_the_cpus_kernel():
+    x = torch.randn(3, 5, 5)
+    outs = tuple(torch.zeros(5, 5, 3, 2, device="xla")[..., 1].permute(2, 1, 0) for _ in range(3))
+    torch.linalg.lu(x.to("xla"), out=outs)
+    torch.testing.assert_close([out.cpu() for out in outs], list(torch.linalg.lu(x)))

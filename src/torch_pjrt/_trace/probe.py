@@ -90,6 +90,8 @@ def _filled(fill: int, share_storages: bool, tensors: Sequence[torch.Tensor]) ->
 def _on_cpu(operator: Operator, arguments: Sequence[Any]) -> Outcome:
     def attempt(fill: int) -> Outcome:
         dummies = _dummies(operator, arguments, _filled(fill, bool(operator.written), tensors_in(arguments)))
+        for position in operator.outs:
+            dummies[position] = _without_gaps(dummies[position], dummies)
         return Outcome(dummies, operator(dummies))
 
     try:
@@ -99,6 +101,14 @@ def _on_cpu(operator: Operator, arguments: Sequence[Any]) -> Outcome:
             return attempt(1)
         except Exception:
             raise error from None
+
+
+def _without_gaps(out: Any, dummies: Sequence[Any]) -> Any:
+    """Some CPU kernels write past the end of a strided out= tensor. One that overlaps anything has to stay as it is."""
+    if not isinstance(out, torch.Tensor) or 0 in out.stride():
+        return out
+    is_shared = any(other is not out and torch._C._is_alias_of(out, other) for other in tensors_in(dummies))
+    return out if is_shared else out.contiguous()
 
 
 def _on_fakes(operator: Operator, arguments: Sequence[Any]) -> Outcome:
