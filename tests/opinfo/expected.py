@@ -17,6 +17,21 @@ FAILURES = [
         "torch's own composite rejects a strided `out=` for a batched input, on the CPU too.",
     ),
     (
+        "special.zeta",
+        "edges",
+        "For a huge exponent the CPU's series overflows to NaN. The device gives the limit, 0.",
+    ),
+    (
+        "ldexp",
+        "edges-int64",
+        "For 0 and a huge exponent the CPU computes 0 * inf, which is NaN. The device gives 0.",
+    ),
+    (
+        "masked.logsumexp",
+        "edges-int64",
+        "It truncates a float32 result to an integer, so a difference by rounding becomes 1.",
+    ),
+    (
         "matrix_exp",
         "values-bfloat16",
         "The CPU's kernel returns NaN or garbage in bfloat16. The device computes in float32.",
