@@ -77,6 +77,8 @@ def draw_chart(speedups: dict[str, dict[str, float]], path: Path) -> None:
     for place, (runner, by_name) in enumerate(speedups.items()):
         positions = [names.index(name) - 0.4 + (place + 0.5) * width for name in by_name]
         axes.bar(positions, list(by_name.values()), width, label=runner)
+    axes.set_yscale("log", base=2)
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
     axes.set_ylabel("speed, as a multiple of CPU eager")

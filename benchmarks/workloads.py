@@ -53,7 +53,8 @@ def images(count: int, side: int) -> torch.Tensor:
 
 def llama() -> nn.Module:
     sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_attention_heads": 6, "num_key_value_heads": 2}
-    return hf.LlamaForCausalLM(hf.LlamaConfig(8192, num_hidden_layers=4, eos_token_id=None, pad_token_id=0, **sizes))
+    config = hf.LlamaConfig(vocab_size=8192, num_hidden_layers=4, eos_token_id=None, pad_token_id=0, **sizes)
+    return hf.LlamaForCausalLM(config)
 
 
 def mlp_train(depth: int = 6) -> Workload:

@@ -29,7 +29,7 @@ FAILURES = [
     (
         "masked.logsumexp",
         "edges-int64",
-        "It truncates a float32 result to an integer, so a difference by rounding becomes 1.",
+        "It casts a float32 result to int64, which for the extreme integers is out of range or off by rounding.",
     ),
     (
         "matrix_exp",

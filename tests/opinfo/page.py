@@ -27,7 +27,9 @@ def _table(results, heading, describe):
     groups = collections.defaultdict(list)
     for result in results:
         groups[result.name, describe(result)].append(_run(result))
-    rows = [f"| `{name}` | {', '.join(runs)} | {text} |" for (name, text), runs in sorted(groups.items())]
+    rows = [
+        f"| `{name}` | {', '.join(dict.fromkeys(runs))} | {text} |" for (name, text), runs in sorted(groups.items())
+    ]
     return "\n".join([f"| Entry | Where | {heading} |", "|---|---|---|", *rows])
 
 
