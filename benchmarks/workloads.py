@@ -74,6 +74,11 @@ def gpt2_bf16_train() -> Workload:
     return replace(gpt2_train(), autocast=True)
 
 
+def gpt2_124m_bf16_train() -> Workload:
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0))
+    return Workload(model, (torch.randint(50257, (16, 512)),), next_token_loss, trains=True, autocast=True)
+
+
 def llama_train() -> Workload:
     return Workload(llama(), (torch.randint(1, 8192, (4, 256)),), next_token_loss, trains=True)
 
@@ -121,6 +126,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     make.__name__: make
     for make in [
         *(mlp_train, gpt2_train, llama_train, resnet18_train, vit_train, t5_train, gpt2_bf16_train),
-        *(bert_infer, resnet50_infer, convnext_infer, llama_generate),
+        *(bert_infer, resnet50_infer, convnext_infer, llama_generate, gpt2_124m_bf16_train),
     ]
 }
+TOO_LARGE_FOR_A_CPU = ["gpt2_124m_bf16_train"]

@@ -1,14 +1,21 @@
 import os
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_PLATFORMS"] = os.environ.get("TEST_PLATFORM", "cpu")
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the tests' processes share a GPU
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ["TORCH_PJRT_MODE"] = "compile"
 os.environ["TORCH_PJRT_CACHE"] = "off"
 
 import pytest
 import torch
+from support import ON_CPU_PLATFORM
 
 import torch_pjrt
+
+
+def pytest_runtest_setup(item):
+    if not ON_CPU_PLATFORM and (item.get_closest_marker("cpu_platform") or item.path.parent.name == "distributed"):
+        pytest.skip("it needs the CPU platform")
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,8 @@ from torch.utils import _pytree as pytree
 
 import torch_pjrt
 
+ON_CPU_PLATFORM = os.environ["JAX_PLATFORMS"] == "cpu"
+
 
 def assert_matches_cpu(function, *arguments, grad=False, native=True, **tolerances):
     """`function` gives the CPU's values, dtypes and shapes on the device, and with `grad` its gradients."""

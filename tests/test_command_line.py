@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def command(*arguments, **variables):
     return subprocess.run(
@@ -10,6 +12,7 @@ def command(*arguments, **variables):
     )
 
 
+@pytest.mark.cpu_platform
 def test_info():
     done = command("info")
     assert done.returncode == 0

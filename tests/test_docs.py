@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support import run_python
+from support import ON_CPU_PLATFORM, run_python
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -17,6 +17,8 @@ def code_of(page):
 
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if code_of(page)])
 def test_code_blocks_run(name, tmp_path):
+    if name == "distributed.md" and not ON_CPU_PLATFORM:
+        pytest.skip("it needs four devices")
     script = tmp_path / "page.py"
     script.write_text(code_of(PAGES[name]))
     source = f"import os, runpy; os.chdir({str(tmp_path)!r}); runpy.run_path('page.py', run_name='__main__')"

@@ -10,7 +10,8 @@ import torch_pjrt
 ROOT = Path(torch_pjrt.__file__).parent
 LAYERS = [
     {"_folders"},
-    {"_shim", "_runtime", "_lowering"},
+    {"_shim", "_runtime"},
+    {"_lowering"},
     {"_trace"},
     {"_device"},
     {"_compiler", "_distributed"},

@@ -76,6 +76,7 @@ def test_the_variable_wins_over_a_gpu_and_use_cpu_over_the_variable(tmp_path, mo
     assert TrainingArguments(tmp_path, use_cpu=True).device == torch.device("cpu")
 
 
+@pytest.mark.cpu_platform
 def test_without_the_variable_nothing_changes(tmp_path, monkeypatch):
     monkeypatch.delenv("ACCELERATE_TORCH_DEVICE")
     with pytest.raises(ValueError, match="bf16"):

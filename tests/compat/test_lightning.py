@@ -49,6 +49,7 @@ def test_the_example_follows_the_cpu(precision, tolerance):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16-mixed", torch.bfloat16), ("16-mixed", torch.float16)])
+@pytest.mark.cpu_platform
 def test_mixed_precision_on_a_chosen_device(precision, dtype):
     assert fit(max_steps=1, precision=precision, devices=[1])[0].seen == {("xla:1", dtype)}
 
@@ -71,6 +72,7 @@ def test_fabric():
 
 
 @pytest.mark.parametrize("package", [lightning, pytorch_lightning])
+@pytest.mark.cpu_platform
 def test_the_device_is_used_only_when_named(package):
     devices = [package.Trainer(accelerator=name, **QUIET).strategy.root_device for name in ("xla", "auto")]
     assert [device.type for device in devices] == ["xla", "cpu"]

@@ -23,12 +23,14 @@ def run_script(*arguments, devices, check=True):
     return run_python(source, check=check, JAX_NUM_CPU_DEVICES=devices, OMP_NUM_THREADS=1)
 
 
+@pytest.mark.cpu_platform
 def test_names_in_one_process():
     arguments = ["-q", "--tb=short", "-p", "no:cacheprovider", str(HERE / "names_in_one_process.py")]
     done = run_python(f"import sys, pytest; sys.exit(pytest.main({arguments}))", check=False)
     assert done.returncode == 0, done.stdout[-8000:]
 
 
+@pytest.mark.cpu_platform
 def test_replicas_exchange_data_and_an_error_in_one_ends_all():
     done = run_script(HERE / "replicas_script.py", devices=3, check=False)
     assert done.stdout.count("checked") == 1, done.stderr[-4000:]
@@ -36,6 +38,7 @@ def test_replicas_exchange_data_and_an_error_in_one_ends_all():
     assert "ZeroDivisionError: on purpose" in done.stderr
 
 
+@pytest.mark.cpu_platform
 def test_the_example_follows_the_cpu(tmp_path):
     output = run_script(EXAMPLE, "--save", tmp_path / "weights.pt", devices=2).stdout
     losses = list(map(float, re.findall(r"loss (\S+) on xla:0 of 2 replicas", output)))

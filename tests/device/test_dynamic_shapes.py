@@ -57,6 +57,7 @@ def test_an_assertion_raises_at_the_next_read():
     assert x.tolist() == [1, 1]
 
 
+@pytest.mark.cpu_platform
 def test_a_count_that_keeps_changing_stops_compiling(monkeypatch):
     monkeypatch.setattr(settings, "mode", "auto")
     monkeypatch.setattr(churn, "is_replaying", False)  # so that it is put back

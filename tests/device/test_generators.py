@@ -84,6 +84,7 @@ def test_a_malformed_state_raises_and_changes_nothing(state, message):
     assert generator.initial_seed() == 4
 
 
+@pytest.mark.cpu_platform
 def test_a_generator_of_another_device_raises():
     with pytest.raises(RuntimeError, match="device type for generator but found 'cpu'"):
         torch.rand(2, device="xla", generator=torch.Generator())

@@ -15,7 +15,7 @@ def test_import_is_light_and_leaves_other_code_alone():
         assert torch.equal(torch.get_rng_state(), state)
         assert {name: jax.config.values[name] for name in settings} == settings
         assert jax.numpy.ones(1).dtype == "float32"
-        assert not torch.accelerator.is_available()
+        assert torch.accelerator.is_available() == torch.cuda.is_available()
     """)
 
 

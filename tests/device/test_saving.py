@@ -60,6 +60,7 @@ def test_sharing_survives_and_the_copy_is_apart(copier):
         ("cpu", lambda storage, _: storage.to(device=torch.device("xla:1")), "xla:1"),
     ],
 )
+@pytest.mark.cpu_platform
 def test_map_location(source, location, expected):
     result = reloaded(torch.arange(6.0).to(source), map_location=location, weights_only=True)
     assert (str(result.device), (result + 1).tolist()) == (expected, [1, 2, 3, 4, 5, 6])

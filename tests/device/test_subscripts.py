@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches_cpu
+from support import ON_CPU_PLATFORM, assert_matches_cpu
 
 import torch_pjrt
 
@@ -29,6 +29,14 @@ def random_subscript(rng, shape):
     return parts
 
 
+def repeats_a_place(x, parts):
+    try:
+        places = torch.arange(x.numel()).view(x.shape)[tuple(part for part, _ in parts)]
+    except IndexError:
+        return False
+    return len(places.unique()) < places.numel()
+
+
 def random_case(seed):
     """A function of the device, which reads, assigns or accumulates at a random subscript."""
     rng = random.Random(seed)
@@ -42,6 +50,8 @@ def random_case(seed):
         selected = ()
     sizes = [rng.choice([size] * 12 + [1, 1, size + 1]) for size in selected][rng.randint(0, 1) :]
     values = torch.randn(sizes)
+    if action == "assign" and not ON_CPU_PLATFORM and repeats_a_place(x, parts):
+        action = "fill"  # which of the writes wins is undefined
 
     def run(device):
         y = x.to(device, copy=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches_cpu
+from support import ON_CPU_PLATFORM, assert_matches_cpu
 from torch import nn
 
 import torch_pjrt
@@ -98,7 +98,7 @@ def test_double_backward():
 
 def test_dlpack_exports_a_snapshot():
     x = torch.arange(6.0, device="xla").view(2, 3).t()
-    exported = np.from_dlpack(x)
+    exported = np.from_dlpack(x) if ON_CPU_PLATFORM else torch.from_dlpack(x)
     x.zero_()
     torch_pjrt.sync(wait=True)
     assert exported.tolist() == [[0, 3], [1, 4], [2, 5]]

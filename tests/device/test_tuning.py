@@ -22,6 +22,7 @@ PAGES_FAULTED_BY_A_RUN = """
 """
 
 
+@pytest.mark.cpu_platform
 def test_a_large_temporary_buffer_is_kept_between_runs():
     kept, returned = (int(run_python(PAGES_FAULTED_BY_A_RUN, TORCH_PJRT_MALLOC=s).stdout) for s in ("on", "off"))
     assert kept < returned
@@ -36,6 +37,7 @@ def test_a_program_on_the_calling_thread_counts_once_and_confines_its_errors():
     assert good[1, 1].item() == 1 + 2**-40
 
 
+@pytest.mark.cpu_platform
 def test_a_launch_that_raises_keeps_its_exception():
     with pytest.raises(ZeroDivisionError):
         tuning.on_this_thread(lambda: 1 / 0)

@@ -48,6 +48,7 @@ def test_views_and_dtypes_survive_the_round_trip(view, dtype):
     torch.testing.assert_close(from_jax(to_jax(view(tensor.to("xla")))).cpu(), view(tensor))
 
 
+@pytest.mark.cpu_platform
 def test_pytrees_and_devices():
     arrays = to_jax({"a": [torch.ones(1, device="xla:2", requires_grad=True)]})
     assert arrays["a"][0].devices() == {jax.devices()[2]}

@@ -73,6 +73,7 @@ def test_complex_gradients_follow_torch():
     assert_same_with_gradients(wave(z), z.sin(), [z])
 
 
+@pytest.mark.cpu_platform
 def test_cpu_tensors_come_back_on_the_cpu_and_devices_do_not_mix():
     x, number = torch.randn(3, requires_grad=True), torch.tensor(2.0, requires_grad=True)
     assert_same_with_gradients(wave(x), x.sin(), [x])

@@ -305,6 +305,7 @@ def test_listing(capsys):
     assert "disabled dispatch_keys: CPU" in printed
 
 
+@pytest.mark.cpu_platform
 def test_registering_starts_no_device_and_replays_keep_to_the_right_kernels():
     run_python(
         """

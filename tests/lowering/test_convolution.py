@@ -37,6 +37,7 @@ def test_any_geometry(case):
 
 
 @pytest.mark.parametrize("groups", [1, 2, 6])
+@pytest.mark.cpu_platform
 def test_large_patches_go_to_xlas_convolution(groups, monkeypatch):
     def uses_xlas(side):
         x, weight = torch.randn(2, 6, side, side), torch.randn(6, 6 // groups, 3, 3)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_matches_cpu
+from support import ON_CPU_PLATFORM, assert_matches_cpu
 from torch.nn import functional as F
 
 import torch_pjrt
@@ -38,7 +38,7 @@ def test_a_nan_stays_local_when_resizing():
 
 def test_transposed_convolution_of_integers():
     x, weight = torch.randint(-9, 9, (2, 4, 5)), torch.randint(-(2**40), 2**40, (4, 3, 2))
-    assert_matches_cpu(lambda x, weight: F.conv_transpose1d(x, weight, None, 2, 1, 1, groups=2), x, weight)
+    assert_matches_cpu(lambda *both: F.conv_transpose1d(*both, None, 2, 1, 1, 2), x, weight, native=ON_CPU_PLATFORM)
 
 
 def test_output_padding_beyond_the_stride():

@@ -30,6 +30,7 @@ def llama():
     return LlamaForCausalLM(config).eval()
 
 
+@pytest.mark.cpu_platform
 def test_new_shapes_are_replayed_until_they_have_recurred(auto_mode):
     def run(length):
         torch_pjrt.reset_metrics()
@@ -44,6 +45,7 @@ def test_new_shapes_are_replayed_until_they_have_recurred(auto_mode):
     assert "replay" in [event.kind for event in report]
 
 
+@pytest.mark.cpu_platform
 def test_training_on_many_lengths_follows_the_compiled_run(auto_mode, monkeypatch):
     start = nn.Sequential(nn.Embedding(9, 8), nn.Dropout(0.2), nn.LayerNorm(8), nn.Linear(8, 9))
 

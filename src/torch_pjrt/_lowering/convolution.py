@@ -6,14 +6,16 @@ from typing import Any
 from jax import Array, lax
 
 from torch_pjrt._lowering.axes import per_channel, repeated
-from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.context import Op, Unsupported
 from torch_pjrt._lowering.conv_geometry import Convolution
 from torch_pjrt._lowering.cpu import convolution as on_cpu
-from torch_pjrt._lowering.dtypes import convert, opmath, widen
+from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath, widen
 from torch_pjrt._lowering.table import lowers
 
 
 def _describe(op: Op, image: tuple[int, ...], features: tuple[int, ...], weight: Array, *geometry: Any) -> Convolution:
+    if op.platform == "gpu" and not is_inexact(weight.dtype):
+        raise Unsupported("cuDNN has no such convolution of integers")
     stride, padding, dilation = (repeated(values, weight.ndim - 2) for values in geometry[:3])
     conv = Convolution(image, features, weight.shape, stride, padding, dilation, geometry[3], op.precision)
     return on_cpu.fastest_form(conv, weight.dtype) if op.platform == "cpu" else conv

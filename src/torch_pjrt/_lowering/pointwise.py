@@ -12,6 +12,7 @@ from jax import Array, lax
 from torch_pjrt._lowering.context import Op, Unsupported
 from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
 from torch_pjrt._lowering.table import lowers
+from torch_pjrt._runtime import client
 
 
 def pointwise(names: str, function: Callable[..., Array], runtime: Sequence[str] = ()) -> None:
@@ -35,6 +36,9 @@ def comparison(name: str, function: Callable[[Array, Array], Array]) -> None:
 
 def exact_divide(a: Array, b: Array) -> Array:
     """XLA would multiply by the reciprocal of a broadcast divisor, and floor(41k / 41) would be off."""
+    if a.dtype == np.float32 and client.platform() == "gpu":
+        # There its float32 division is approximate. This rounds correctly, and LLVM does not narrow it again.
+        return (a.astype(np.float64) * (1 / b.astype(np.float64))).astype(a.dtype)
     a, b = jnp.broadcast_arrays(a, b)
     return lax.div(a, lax.optimization_barrier(b))
 

@@ -87,10 +87,26 @@ def _truth(name: str, function: Callable[[Array, Axes], Array]) -> None:
         return convert(function(x != 0, () if dims == [] else axes_of(x, dims)), op.dtype).reshape(op.shape)
 
 
-def _extreme(name: str, value: Callable[..., Array], position: Callable[..., Array]) -> None:
+def _first_extreme(x: Array, axis: int, name: str) -> Array:
+    """JAX's own finds the first NaN only if the reduction runs in order, which on a GPU it does not."""
+    if not is_inexact(x.dtype):
+        return jnp.argmax(x, axis) if name == "max" else jnp.argmin(x, axis)
+
+    def better(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+        (a, a_place), (b, b_place) = one, other
+        is_level = (a == b) | ((a != a) & (b != b))
+        a_wins = jnp.where(is_level, a_place < b_place, (a > b) | (a != a))
+        return lax.select(a_wins, a, b), lax.select(a_wins, a_place, b_place)
+
+    places = lax.broadcasted_iota(np.int64, x.shape, axis)
+    start = np.array(-np.inf, x.dtype), np.int64(x.shape[axis])
+    return lax.reduce((x if name == "max" else -x, places), start, better, [axis])[1]
+
+
+def _extreme(name: str, value: Callable[..., Array]) -> None:
     @lowers(f"arg{name}")
     def index(op: Op, x: Array, dim: int | None, _keepdim: bool) -> Array:
-        return position(*along(x.ravel() if dim is None else x, dim or 0)).reshape(op.shape)
+        return _first_extreme(*along(x.ravel() if dim is None else x, dim or 0), name).reshape(op.shape)
 
     @lowers(f"{name}.dim")
     def value_and_index(op: Op, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
@@ -122,8 +138,8 @@ def _running_log_sum_exp(x: Array, axis: int) -> Array:
 
 _truth("any", jnp.any)
 _truth("all", jnp.all)
-_extreme("max", jnp.max, jnp.argmax)
-_extreme("min", jnp.min, jnp.argmin)
+_extreme("max", jnp.max)
+_extreme("min", jnp.min)
 _scan("cumsum", lax.cumsum)
 _scan("cumprod", lax.cumprod)
 _scan("logcumsumexp _logcumsumexp", _running_log_sum_exp)

@@ -182,18 +182,19 @@ def _launch(kernel: Any, tiles: _Tiles, inputs: list[Array], outputs: list[Any],
 def _tiled(query: Array, key: Array, value: Array, bias: Array, is_causal: bool, scale: float) -> Any:
     tiles = _Tiles(blocks.block_for(query.shape[2]), blocks.block_for(key.shape[2]), is_causal, scale)
     bias = blocks.padded(blocks.padded(bias, 2) if bias.shape[2] > 1 else bias, 3, -jnp.inf)
-    return tiles, [*(blocks.padded(array, 2) for array in (query, key, value)), bias]
+    return tiles, [*(blocks.padded(blocks.widened(array), 2) for array in (query, key, value)), bias]
 
 
 def _backward(grads: Any, query: Array, key: Array, value: Array, *options: Any, output: Any) -> Any:
     tiles, inputs = _tiled(query, key, value, *options)
     grad, (out, largest, total) = grads[0], output
     along = jnp.sum(grad.astype(jnp.float32) * out.astype(jnp.float32), axis=3, keepdims=True)
+    grad = blocks.widened(grad)
     # An infinite maximum gives the padding's queries no weights.
     inputs += [blocks.padded(array, 2, fill) for array, fill in ((grad, 0), (largest, jnp.inf), (total, 1), (along, 0))]
     (query_grad,) = _launch(_query_kernel, tiles, inputs, inputs[:1])
     key_grad, value_grad = _launch(_key_value_kernel, tiles, inputs, inputs[1:3], by_keys=True)
-    return query_grad[:, :, : query.shape[2]], key_grad[:, :, : key.shape[2]], value_grad[:, :, : key.shape[2]], None
+    return *map(blocks.trimmed, (query_grad, key_grad, value_grad), (query.shape, key.shape, value.shape)), None
 
 
 @jax_op("torch_pjrt::pallas_attention", backward=_backward)
@@ -204,6 +205,6 @@ def _attend(
     tiles, inputs = _tiled(query, key, value, bias, is_causal, scale)
     rows = inputs[0].shape[:3]
     statistic = jax.ShapeDtypeStruct((*rows, 1), jnp.float32)
-    outputs = [jax.ShapeDtypeStruct((*rows, value.shape[3]), query.dtype), statistic, statistic]
+    outputs = [jax.ShapeDtypeStruct((*rows, inputs[2].shape[3]), query.dtype), statistic, statistic]
     out, largest, total = (array[:, :, : query.shape[2]] for array in _launch(_forward_kernel, tiles, inputs, outputs))
-    return out, largest, total
+    return out[..., : value.shape[3]], largest, total

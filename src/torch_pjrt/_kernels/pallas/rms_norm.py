@@ -14,6 +14,8 @@ from jax.experimental import pallas as pl
 from torch_pjrt._kernels.jax_ops import jax_op
 from torch_pjrt._kernels.pallas import blocks
 
+_BLOCK_ELEMENTS = 1 << 15
+
 
 def rms_norm(
     input: torch.Tensor, normalized_shape: Sequence[int], weight: torch.Tensor | None = None, eps: float | None = None
@@ -28,31 +30,38 @@ def rms_norm(
     return _normalize_rows(input.reshape(-1, width), weight, eps).view(input.shape)
 
 
-def _normalized(rows_ref: Any, eps: float) -> tuple[Array, Array]:
+def _normalized(rows_ref: Any, width: int, eps: float) -> tuple[Array, Array]:
     rows = rows_ref[...].astype(jnp.float32)
-    scale = lax.rsqrt(jnp.mean(rows * rows, axis=1, keepdims=True) + eps)
+    scale = lax.rsqrt(jnp.sum(rows * rows, axis=1, keepdims=True) / width + eps)
     return rows * scale, scale
 
 
-def _forward_kernel(rows_ref: Any, weight_ref: Any, out_ref: Any, *, eps: float) -> None:
-    out_ref[...] = (_normalized(rows_ref, eps)[0] * weight_ref[...].astype(jnp.float32)).astype(out_ref.dtype)
+def _forward_kernel(rows_ref: Any, weight_ref: Any, out_ref: Any, *, width: int, eps: float) -> None:
+    normalized, _ = _normalized(rows_ref, width, eps)
+    out_ref[...] = (normalized * weight_ref[...].astype(jnp.float32)).astype(out_ref.dtype)
 
 
-def _backward_kernel(
-    rows_ref: Any, weight_ref: Any, grad_ref: Any, rows_grad_ref: Any, weight_grad_ref: Any, *, eps: float
-) -> None:
-    normalized, scale = _normalized(rows_ref, eps)
+def _backward_kernel(*refs: Any, width: int, eps: float) -> None:
+    rows_ref, weight_ref, grad_ref, rows_grad_ref, weight_grad_ref = refs
+    normalized, scale = _normalized(rows_ref, width, eps)
     grad = grad_ref[...].astype(jnp.float32)
     weighted = grad * weight_ref[...].astype(jnp.float32)
-    along = jnp.mean(weighted * normalized, axis=1, keepdims=True)
+    along = jnp.sum(weighted * normalized, axis=1, keepdims=True) / width
     rows_grad_ref[...] = (scale * (weighted - normalized * along)).astype(rows_grad_ref.dtype)
     weight_grad_ref[...] = jnp.sum(grad * normalized, axis=0, keepdims=True)
 
 
+def _in_blocks(rows: Array, fill: float) -> tuple[Array, int]:
+    """The rows in whole blocks, and how many rows a block has."""
+    rows = blocks.widened(rows)
+    block = min(blocks.block_for(len(rows)), max(8, _BLOCK_ELEMENTS // rows.shape[1]))
+    return blocks.padded(rows, 0, fill, block), block
+
+
 def _layout(rows: Array) -> tuple[Array, int, pl.BlockSpec, pl.BlockSpec]:
     """The rows in whole blocks, how many blocks, and the specs of a block and of the weight."""
-    block, width = blocks.block_for(len(rows)), rows.shape[1]
-    rows = blocks.padded(rows, 0, 1)  # with eps=0, a row of zeros would put NaN into the weight's gradient
+    rows, block = _in_blocks(rows, 1)  # with eps=0, a row of zeros would put NaN into the weight's gradient
+    width = rows.shape[1]
     specs = pl.BlockSpec((block, width), lambda i: (i, 0)), pl.BlockSpec((1, width), lambda i: (0, 0))
     return rows, len(rows) // block, *specs
 
@@ -60,18 +69,18 @@ def _layout(rows: Array) -> tuple[Array, int, pl.BlockSpec, pl.BlockSpec]:
 def _backward(grad: Array, rows: Array, weight: Array, eps: float) -> tuple[Array, Array]:
     whole, count, block, shared = _layout(rows)
     rows_grad, partial_sums = blocks.launch(
-        functools.partial(_backward_kernel, eps=eps),
+        functools.partial(_backward_kernel, width=len(weight), eps=eps),
         grid=(count,),
         in_specs=[block, shared, block],
-        out_specs=[block, pl.BlockSpec((None, 1, len(weight)), lambda i: (i, 0, 0))],
-        out_shape=[whole, jax.ShapeDtypeStruct((count, 1, len(weight)), jnp.float32)],
-    )(whole, weight[None], blocks.padded(grad, 0))
-    return rows_grad[: len(rows)], partial_sums.sum((0, 1)).astype(weight.dtype)
+        out_specs=[block, pl.BlockSpec((None, 1, whole.shape[1]), lambda i: (i, 0, 0))],
+        out_shape=[whole, jax.ShapeDtypeStruct((count, 1, whole.shape[1]), jnp.float32)],
+    )(whole, blocks.widened(weight[None]), _in_blocks(grad, 0)[0])
+    return blocks.trimmed(rows_grad, rows.shape), partial_sums.sum((0, 1))[: len(weight)].astype(weight.dtype)
 
 
 @jax_op("torch_pjrt::pallas_rms_norm", backward=_backward)
 def _normalize_rows(rows: Array, weight: Array, eps: float) -> Array:
     whole, count, block, shared = _layout(rows)
-    kernel = functools.partial(_forward_kernel, eps=eps)
+    kernel = functools.partial(_forward_kernel, width=len(weight), eps=eps)
     call = blocks.launch(kernel, grid=(count,), in_specs=[block, shared], out_specs=block, out_shape=whole)
-    return call(whole, weight[None])[: len(rows)]
+    return blocks.trimmed(call(whole, blocks.widened(weight[None])), rows.shape)
