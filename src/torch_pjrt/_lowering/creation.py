@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.scipy import special
 
 from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.division import exact_divide
 from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath
-from torch_pjrt._lowering.pointwise import exact_divide
 from torch_pjrt._lowering.table import lowers
 
 

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.division import exact_divide
 from torch_pjrt._lowering.dtypes import FLOAT32, convert, is_floating, widen
-from torch_pjrt._lowering.pointwise import exact_divide
 from torch_pjrt._lowering.table import lowers
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.division import exact_divide
 from torch_pjrt._lowering.dtypes import convert, widen
-from torch_pjrt._lowering.pointwise import exact_divide
 from torch_pjrt._lowering.sorting import bisect
 from torch_pjrt._lowering.table import lowers
 

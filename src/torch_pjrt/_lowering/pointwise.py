@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._lowering.context import Op, Unsupported
+from torch_pjrt._lowering.cpu import fusion
+from torch_pjrt._lowering.division import exact_divide
 from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
 from torch_pjrt._lowering.table import lowers
-from torch_pjrt._runtime import client
 
 
 def pointwise(names: str, function: Callable[..., Array], runtime: Sequence[str] = ()) -> None:
@@ -32,15 +33,6 @@ def comparison(name: str, function: Callable[[Array, Array], Array]) -> None:
     @lowers(f"{name}.Tensor {name}.Scalar", runtime=["*"])
     def lower(op: Op, a: Array, b: Array) -> Array:
         return function(convert(a, op.promoted), convert(b, op.promoted))
-
-
-def exact_divide(a: Array, b: Array) -> Array:
-    """XLA would multiply by the reciprocal of a broadcast divisor, and floor(41k / 41) would be off."""
-    if a.dtype == np.float32 and client.platform() == "gpu":
-        # There its float32 division is approximate. This rounds correctly, and LLVM does not narrow it again.
-        return (a.astype(np.float64) * (1 / b.astype(np.float64))).astype(a.dtype)
-    a, b = jnp.broadcast_arrays(a, b)
-    return lax.div(a, lax.optimization_barrier(b))
 
 
 def _whole_numbers_stay(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -93,7 +85,9 @@ def _lcm(a: Array, b: Array) -> Array:
     return jnp.where(divisor == 0, 0, abs(lax.div(a, divisor).astype(wide) * b))
 
 
-for _name in ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]:
+for _name in ["sin", "cos", "tan"]:
+    pointwise(_name, fusion.never_repeated(getattr(lax, _name)))
+for _name in ["asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]:
     pointwise(_name, getattr(lax, _name))
 for _name in ["exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "erf", "erfc", "neg"]:
     pointwise(_name, getattr(lax, _name))

@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from torch_pjrt._lowering.axes import along, axes_of
 from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.division import exact_divide
 from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath, widen
-from torch_pjrt._lowering.pointwise import exact_divide
 from torch_pjrt._lowering.special import log_add_exp
 from torch_pjrt._lowering.table import lowers
 
