@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from torch_pjrt._runtime.source import Line
+from torch_pjrt._trace import twins
 from torch_pjrt._trace.evaluation import Node
 from torch_pjrt._trace.jobs import Job, Key
 from torch_pjrt._trace.programs import Program
@@ -38,6 +39,11 @@ def from_program(job: Job, program: Program) -> tuple[str, Line]:
             position = _holder([len(plan.slots) for plan, _ in job.nodes], slot)
             change = f"a number or offset in {job.nodes[position][0].name} went from {old} to {job.numbers[slot]}"
             return f"{change}, and is passed at run time from now on", job.lines[position]
+    for slot, first in program.twins.items():
+        if not twins.still_equal({slot: first}, job.numbers):
+            position = _holder([len(plan.slots) for plan, _ in job.nodes], slot)
+            change = f"numbers in {job.nodes[position][0].name} that were equal are now {job.numbers[first]} and"
+            return f"{change} {job.numbers[slot]}, and are passed apart from now on", job.lines[position]
     return "an input whose memory the program reused is now still needed", job.lines[-1]
 
 

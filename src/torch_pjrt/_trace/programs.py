@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from torch_pjrt._runtime import client, compiler, tuning
-from torch_pjrt._trace import placement
+from torch_pjrt._trace import placement, twins
 from torch_pjrt._trace.evaluation import Cell, Evaluation
 from torch_pjrt._trace.jobs import Job
 from torch_pjrt._trace.values import POISONED, Kind
@@ -23,14 +23,18 @@ class Program:
     """Holds no reference to the job that it was made from, nor to any array."""
 
     def __init__(self, job: Job, previous: "Program | None" = None) -> None:
-        """`previous` has the same key, but compiled in a number that changed or reused a live input."""
+        """`previous` has the same key, but relied on numbers that changed or reused a live input."""
         slots = [slot for plan, _ in job.nodes for slot in plan.slots]
         self.constants = {i: job.numbers[i] for i, slot in enumerate(slots) if not slot.varies and i not in job.varying}
         if previous is not None:
             self.constants = {i: n for i, n in previous.constants.items() if job.numbers[i] == n}
+        if previous is None:
+            self.twins = twins.find(job)
+        else:  # all are given up at once, so that they cost one compile at most
+            self.twins = previous.twins if twins.still_equal(previous.twins, job.numbers) else {}
         vectors = defaultdict(list)
         for index, slot in enumerate(slots):
-            if index not in self.constants:
+            if index not in self.constants and index not in self.twins:
                 vectors[_VECTOR_DTYPES.get(slot.dtype.kind, np.int64)].append(index)
         self._vectors = list(vectors.items())
         self._passed = [index for index, value in enumerate(job.inputs) if value.array is not None]
@@ -44,6 +48,7 @@ class Program:
         return (
             self.donated <= job.spent
             and [numbers[index] for index in self.constants] == list(self.constants.values())
+            and twins.still_equal(self.twins, numbers)
             and not any([inputs[index].pinned for index in self.donated])  # noqa: C419 (a list is faster)
         )
 
@@ -118,6 +123,8 @@ class Program:
         for (_, slots), vector in zip(self._vectors, arguments[len(self._passed) :]):
             for index, number in zip(slots, jnp.unstack(vector)):
                 numbers[index] = number
+        for index, first in self.twins.items():
+            numbers[index] = numbers[first]
         produced = evaluation.run(job.nodes, inputs, numbers, job.lines)
         return [produced[output] for output in job.outputs]
 

@@ -89,7 +89,7 @@ class _Tiles:
     def columns(self, row: Array, length: int) -> Any:
         """How many blocks of keys a block of queries can see."""
         count = length // self.keys
-        return jnp.minimum(count, pl.cdiv((row + 1) * self.queries, self.keys)) if self.is_causal else count
+        return jnp.minimum(count, ((row + 1) * self.queries - 1) // self.keys + 1) if self.is_causal else count
 
 
 def _product(left: Array, right: Array) -> Array:
