@@ -4,7 +4,10 @@ VENV ?= .venv
 # The release that the project is developed on. `make versions` tries others.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check '$(TORCH)'
+# Compiling every module of torch and transformers takes longer than installing them, so Python
+# compiles those that it imports, and must be allowed to keep them.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile '$(TORCH)'
 
 .PHONY: demo test lint benchmark opinfo versions
 
