@@ -9,14 +9,15 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile '$(TORCH)'
 
-.PHONY: demo test lint benchmark opinfo versions
+.PHONY: demo test test-all lint benchmark opinfo versions
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.dev
+test: SELECTION := -m 'not slow'
+test test-all: $(VENV)/.dev
 	$(BIN)/python -m torch_pjrt build
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal $(SELECTION)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -1,5 +1,6 @@
 """What the test files share."""
 
+import gc
 import os
 import runpy
 import subprocess
@@ -44,7 +45,7 @@ def run_python(source, *, check=True, timeout=300, **variables):
     """Run `source` in a new process, with these environment variables changed. None unsets one."""
     environment = {name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None}
     done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(source)],
+        [sys.executable, "-c", f"__import__('gc').set_threshold(*{gc.get_threshold()}); {textwrap.dedent(source)}"],
         env=environment,
         capture_output=True,
         text=True,

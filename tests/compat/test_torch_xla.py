@@ -31,6 +31,7 @@ def test_names_in_one_process():
 
 
 @pytest.mark.cpu_platform
+@pytest.mark.slow
 def test_replicas_exchange_data_and_an_error_in_one_ends_all():
     done = run_script(HERE / "replicas_script.py", devices=3, check=False)
     assert done.stdout.count("checked") == 1, done.stderr[-4000:]
@@ -63,7 +64,11 @@ LIBRARIES = "import accelerate, lightning, transformers; from transformers impor
 INSTALL = "import torch_pjrt; torch_pjrt.compat.install()"
 
 
-@pytest.mark.parametrize("imports", [f"{INSTALL}; {LIBRARIES}", f"{LIBRARIES}; {INSTALL}"], ids=["before", "after"])
+@pytest.mark.parametrize(
+    "imports",
+    [f"{INSTALL}; {LIBRARIES}", pytest.param(f"{LIBRARIES}; {INSTALL}", marks=pytest.mark.slow)],
+    ids=["before", "after"],
+)
 def test_libraries_pick_the_device_as_with_torch_xla(imports, tmp_path):
     run_python(f"""
         {imports}

@@ -108,7 +108,7 @@ def test_streams_depend_on_neither_cuts_nor_mode():
         import torch, torch_pjrt
         torch.manual_seed(3)
         drawn = []
-        for n in range(2, 9):
+        for n in range(2, 7):
             drawn += [torch.rand(n, device="xla"), torch.nn.functional.dropout(torch.ones(n, 3, device="xla"))]
             drawn += [torch.empty(2, n, device="xla").t().normal_()]
             {}

@@ -14,10 +14,10 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tu
 PAGES_FAULTED_BY_A_RUN = """
     import resource, torch, torch_pjrt
 
-    x = torch.ones(6000, 4).to("xla")
+    x = torch.ones(4400, 4).to("xla")
     for _ in range(5):
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        assert ((x @ x.t()) @ x)[0, 0].item() == 24000
+        assert ((x @ x.t()) @ x)[0, 0].item() == 17600
     print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 """
 

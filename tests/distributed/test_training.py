@@ -86,6 +86,7 @@ def test_distributed_data_parallel(torchrun, expected):
     assert_follows(reports(torchrun(EXAMPLES / "train_ddp.py", "--steps", STEPS)), expected)
 
 
+@pytest.mark.slow
 def test_a_mesh_of_two_processes_resumes_after_a_rank_is_killed(torchrun, expected, tmp_path):
     script = tmp_path / "dies_while_saving.py"
     script.write_text(

@@ -9,6 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_matches_cpu
 
+import torch_pjrt
+from torch_pjrt._trace import executor
+
 EXACT = {"rtol": 0, "atol": 0}
 DTYPES = [
     torch.bool,
@@ -26,6 +29,19 @@ OPERATORS = [operator.add, operator.mul, operator.truediv, operator.eq, operator
 def test_division_by_a_number_is_not_a_multiplication():
     multiples = 41 * torch.arange(1000.0)
     assert_matches_cpu(lambda x: [x / 41, x // 41, x % 41, x.div(41, rounding_mode="trunc")], multiples, **EXACT)
+
+
+@pytest.mark.cpu_platform
+def test_a_table_of_sines_is_computed_once_for_all_its_readers():
+    angles, rows = torch.randn(16, 8).to("xla"), torch.randn(3, 5, 16, 8).to("xla")
+    torch_pjrt.sync()
+    executor.programs.clear()
+    table = angles.sin()
+    results = [row * table for row in rows]
+    del table
+    torch.testing.assert_close(torch.stack([result.cpu() for result in results]), rows.cpu() * angles.cpu().sin())
+    (program,) = executor.programs.values()
+    assert program.executable.as_text().count(" sine(") == 1
 
 
 def test_logarithms_are_exact_at_powers():

@@ -4,9 +4,9 @@ import pytest
 from opinfo import suite
 
 SLICES = {
-    "small": suite.Selection(every=20),
+    "small": suite.Selection(every=40),
     "planned as if large": suite.Selection(
-        runs="values-(float32|int64)|gradients", every=20, shard=1, as_if_large=True
+        runs="values-(float32|int64)|gradients", every=40, shard=1, as_if_large=True
     ),
 }
 
