@@ -1,6 +1,6 @@
 """Process and compiler settings that suit one platform only. Others get XLA's own defaults.
 
-`_lowering/cpu` holds the lowerings that do. docs/performance.md gives the reasons and the gains.
+`_lowering/cpu` holds the lowerings that do. docs/performance.md gives the reasons.
 """
 
 import ctypes
