@@ -40,6 +40,7 @@ def test_replicas_exchange_data_and_an_error_in_one_ends_all():
 
 
 @pytest.mark.cpu_platform
+@pytest.mark.slow
 def test_the_example_follows_the_cpu(tmp_path):
     output = run_script(EXAMPLE, "--save", tmp_path / "weights.pt", devices=2).stdout
     losses = list(map(float, re.findall(r"loss (\S+) on xla:0 of 2 replicas", output)))

@@ -82,6 +82,7 @@ def test_four_devices(example, expected, capsys, strategy, share):
     assert [held[device] / with_adam_state for device in range(4)] == pytest.approx([share] * 4, abs=0.01)
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel(torchrun, expected):
     assert_follows(reports(torchrun(EXAMPLES / "train_ddp.py", "--steps", STEPS)), expected)
 

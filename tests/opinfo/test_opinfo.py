@@ -11,7 +11,7 @@ SLICES = {
 }
 
 
-@pytest.mark.parametrize("name", SLICES)
+@pytest.mark.parametrize("name", ["small", pytest.param("planned as if large", marks=pytest.mark.slow)])
 def test_slice(name):
     results = list(suite.results(SLICES[name]))
     assert not [str(result) for result in results if result.is_surprising]
