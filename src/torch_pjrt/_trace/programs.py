@@ -26,11 +26,11 @@ class Program:
         """`previous` has the same key, but relied on numbers that changed or reused a live input."""
         slots = [slot for plan, _ in job.nodes for slot in plan.slots]
         self.constants = {i: job.numbers[i] for i, slot in enumerate(slots) if not slot.varies and i not in job.varying}
-        if previous is not None:
-            self.constants = {i: n for i, n in previous.constants.items() if job.numbers[i] == n}
         if previous is None:
             self.twins = twins.find(job)
-        else:  # all are given up at once, so that they cost one compile at most
+        else:
+            self.constants = {i: n for i, n in previous.constants.items() if job.numbers[i] == n}
+            # All are given up at once, so that they cost one compile at most.
             self.twins = previous.twins if twins.still_equal(previous.twins, job.numbers) else {}
         vectors = defaultdict(list)
         for index, slot in enumerate(slots):
