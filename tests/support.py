@@ -17,6 +17,17 @@ import torch_pjrt
 ON_CPU_PLATFORM = os.environ["JAX_PLATFORMS"] == "cpu"
 
 
+def commit_seed():
+    """A number that changes with each commit, by which a test picks its slice. TEST_SEED overrides it."""
+    if chosen := os.environ.get("TEST_SEED"):
+        return int(chosen)
+    try:
+        head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, stderr=subprocess.PIPE)
+    except (OSError, subprocess.CalledProcessError):  # a copy of the source without git
+        return 0
+    return int(head[:7], 16)
+
+
 def assert_matches_cpu(function, *arguments, grad=False, native=True, **tolerances):
     """`function` gives the CPU's values, dtypes and shapes on the device, and with `grad` its gradients."""
 
