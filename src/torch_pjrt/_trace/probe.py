@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torch_pjrt._shim import native
-from torch_pjrt._trace import views
+from torch_pjrt._trace import probe_cuda, views
 from torch_pjrt._trace.calls import leaves, map_leaves, tensors_in
 from torch_pjrt._trace.operators import Operator
 
@@ -32,6 +32,16 @@ class Outcome:
 
 def probe(operator: Operator, arguments: Sequence[Any], needs_real_data: bool = False) -> Outcome:
     """Raises what the CPU would raise. With `needs_real_data`, no dummy data is valid input."""
+    restated = probe_cuda.for_cpu(operator, arguments)
+    if restated is None:
+        return _probe(operator, arguments, needs_real_data)
+    outcome = _probe(restated.operator, restated.arguments, needs_real_data)
+    if restated.dropped is not None:
+        outcome.arguments.insert(restated.dropped, arguments[restated.dropped])
+    return Outcome(restated.restore(outcome.arguments), restated.restore(outcome.returns))
+
+
+def _probe(operator: Operator, arguments: Sequence[Any], needs_real_data: bool) -> Outcome:
     if not needs_real_data and _is_small(operator, arguments):
         return _on_cpu(operator, arguments)
     try:
