@@ -1,12 +1,13 @@
 """What is asked of one OpInfo entry. Each check raises if the device differs from the CPU."""
 
 import contextlib
+import copy
 import functools
 import random
 import re
 
 import torch
-from opinfo import edges
+from opinfo import cuda, edges
 from torch.testing._internal.common_methods_invocations import (
     foreach_binary_op_db,
     foreach_other_op_db,
@@ -30,7 +31,7 @@ RANDOM = re.compile(
 )
 UP_TO_PHASE = re.compile(r"^(linalg\.)?(svd|eig|eigh)$")
 ANY_INDEX_OF_A_TIE = {"topk": 1, "kthvalue": 1, "mode": 0}  # and where `dim` is among the sample's arguments
-NOT_FOR_THIS_DEVICE = re.compile(r"jiterator|^torch\.ops|^torch\._")
+NOT_FOR_THIS_DEVICE = re.compile(r"jiterator|_(flash|efficient)_attention_forward")
 READS_OUTSIDE_ITS_INPUT = re.compile(r"partial_views")
 
 
@@ -55,6 +56,8 @@ def entries():
 
 def applies(entry, check, dtype):
     name = name_of(entry)
+    if check.startswith("cuda"):
+        return cuda.applies(entry, check, dtype) and not (check == "cuda_gradients" and RANDOM.search(name))
     if check == "gradients":
         differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
         return differentiable and not RANDOM.search(name) and not UP_TO_PHASE.search(name)
@@ -136,6 +139,8 @@ def _assert_same(name, found, wanted, exact_answer):
         return
     if UP_TO_PHASE.search(name):
         found, wanted = found.abs(), wanted.abs()
+    if wanted.is_floating_point() and wanted.itemsize == 1:  # torch compares float8 only bit by bit
+        found, wanted = found.float(), wanted.float()
     is_inexact = wanted.is_floating_point() or wanted.is_complex()
     tolerance = TOLERANCES.get(wanted.dtype, FLOAT32_TOLERANCE) if is_inexact else 0
     try:
@@ -158,8 +163,13 @@ def _is_as_accurate(found, wanted, exact, tolerance):
 
 
 def compare(entry, check, dtype, count, seed):
+    reference = copy.copy(entry)
+    if check.startswith("cuda"):
+        reference.op, check = cuda.on_the_cpu(entry.op, dtype), check.removeprefix("cuda_")
+
     def run(sample, device, layout=_with_gaps if check == "strided" else torch.clone):
-        return pytree.tree_leaves(FORMS.get(check, values)(entry, *_moved(entry, sample, device, layout), sample))
+        form, called = FORMS.get(check, values), reference if device == "cpu" else entry
+        return pytree.tree_leaves(form(called, *_moved(entry, sample, device, layout), sample))
 
     def exact_answer(sample, position):
         try:

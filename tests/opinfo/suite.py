@@ -15,10 +15,14 @@ from pathlib import Path
 from opinfo.expected import FAILURES
 
 SECONDS_FOR_A_JOB = 300
+INEXACT = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 RUNS = [
     *(("values", dtype) for dtype in ["float32", "float64", "bfloat16", "complex64", "int64", "bool"]),
     *((check, "float32") for check in ["gradients", "in_place", "out", "strided", "errors"]),
     *(("edges", dtype) for dtype in ["float32", "int64"]),
+    ("values", "float8_e4m3fn"),
+    *(("cuda_values", dtype) for dtype in [*INEXACT, "int8", "int16", "int32", "int64", "uint8", "bool"]),
+    *(("cuda_gradients", dtype) for dtype in INEXACT),
 ]
 
 
