@@ -74,3 +74,12 @@ def test_bad_arguments():
         torch_pjrt.compile(max_different_graphs=0)
     with pytest.raises(TypeError, match="takes a function"):
         torch_pjrt.compile(3)
+    with pytest.raises(TypeError, match="name must be a string or None, but is 5"):
+        torch_pjrt.compile(name=5)
+    with pytest.raises(TypeError, match="full_graph must be True or False, but is 'no'"):
+        torch_pjrt.compile(full_graph="no")
+
+
+@pytest.mark.parametrize("name", ["", "a/b c", "größe", "x" * 5000, "a\0b\n"], ids=len)
+def test_any_string_names_a_region(name):
+    assert torch_pjrt.compile(lambda x: x * len(name), name=name)(torch.ones(1).to("xla")).item() == len(name)

@@ -68,6 +68,10 @@ def compile(
     that records more than `max_different_graphs` different graphs. `custom_compile_options` takes
     the place of the process-wide options.
     """
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a string or None, but is {name!r}.")
+    if full_graph not in (True, False, None):
+        raise TypeError(f"full_graph must be True or False, but is {full_graph!r}.")
     if max_different_graphs is not None and (type(max_different_graphs) is not int or max_different_graphs < 1):
         raise ValueError(f"max_different_graphs must be a positive integer or None, but is {max_different_graphs!r}.")
     chosen = None if custom_compile_options is None else _UserOptions.of(custom_compile_options)

@@ -6,16 +6,28 @@ from pathlib import Path
 from torch_pjrt._folders import user_cache
 
 _MODES = ("auto", "compile", "eager")
+_ON, _OFF = ("on", "1", "true", "yes"), ("off", "0", "false", "no", "none")
 
-mode = os.environ.get("TORCH_PJRT_MODE") or "auto"
-if mode not in _MODES:
-    raise ValueError(f"TORCH_PJRT_MODE must be one of {', '.join(_MODES)}, but is {mode!r}.")
 
-malloc = os.environ.get("TORCH_PJRT_MALLOC") or "on"
-if malloc not in ("on", "off"):
-    raise ValueError(f"TORCH_PJRT_MALLOC must be on or off, but is {malloc!r}.")
+def _word(variable: str, default: str) -> str:
+    return os.environ.get(variable, "").strip().lower() or default
 
-_cache = os.environ.get("TORCH_PJRT_CACHE")
-cache_folder = (
-    None if _cache == "off" else Path(_cache).expanduser().absolute() if _cache else user_cache() / "programs"
-)
+
+def _choice(variable: str, words: tuple[str, ...]) -> str:
+    """One of `words`, by default the first."""
+    word = _word(variable, words[0])
+    if word not in words:
+        raise ValueError(f"{variable} must be one of {', '.join(words)}, but is {os.environ[variable]!r}.")
+    return word
+
+
+def _folder(variable: str, default: str) -> Path | None:
+    word = _word(variable, "on")
+    if word in _OFF:
+        return None
+    return user_cache() / default if word in _ON else Path(os.environ[variable]).expanduser().absolute()
+
+
+mode = _choice("TORCH_PJRT_MODE", _MODES)
+malloc = "on" if _choice("TORCH_PJRT_MALLOC", _ON + _OFF) in _ON else "off"
+cache_folder = _folder("TORCH_PJRT_CACHE", "programs")
