@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torch_pjrt._lowering import float8
 from torch_pjrt._lowering.context import Unsupported
 
 _NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64
-    complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"""
+    complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"""
 _TO_NUMPY = {getattr(torch, name): np.dtype(getattr(jnp, name)) for name in _NAMES.split()}
 _TO_TORCH = {numpy_dtype: torch_dtype for torch_dtype, numpy_dtype in _TO_NUMPY.items()}
 FLOAT32 = np.dtype(np.float32)
@@ -69,6 +70,8 @@ def convert(x: Any, dtype: np.dtype) -> Array:
         x = lax.convert_element_type(x, np.int64)  # torch wraps around, where XLA would saturate
     elif opmath(dtype) != dtype:
         x = lax.convert_element_type(x, FLOAT32)  # torch rounds twice
+        if dtype.itemsize == 1:
+            return float8.from_float32(x, dtype)
     return lax.convert_element_type(x, dtype)
 
 
