@@ -127,15 +127,15 @@ def glu_backward_jvp(
     return jax.jvp(lambda grad, x: glu_backward(op, grad, x, dim), [grad, x], [grad_tangent, tangent])[1]
 
 
-@lowers("rrelu_with_noise rrelu_with_noise.out")
-def rrelu(op: Op, x: Array, noise: Array, low: float, high: float, training: bool, _generator: None) -> list[Array]:
+@lowers("rrelu_with_noise rrelu_with_noise.out", runtime=["*"], shape_from_numbers=True)
+def rrelu(op: Op, x: Array, noise: Array, low: Array, high: Array, training: bool, _generator: None) -> list[Array]:
     if not training:
-        return [noise, convert(jnp.where(x > 0, x, widen(x) * ((low + high) / 2)), x.dtype)]
+        return [noise, convert(jnp.where(x > 0, x, widen(x) * widen((low + high) / 2, x.dtype)), x.dtype)]
     slopes = jnp.where(x <= 0, jax.random.uniform(op.key(), x.shape, widen(x).dtype, low, high), 1)
     return [convert(slopes, noise.dtype), convert(widen(x) * slopes, x.dtype)]
 
 
-lowers("rrelu_with_noise_")(lambda *arguments: rrelu(*arguments)[::-1])
+lowers("rrelu_with_noise_", runtime=["*"], shape_from_numbers=True)(lambda *arguments: rrelu(*arguments)[::-1])
 
 
 def _shifted(x: Array, axes: tuple[int, ...]) -> Array:

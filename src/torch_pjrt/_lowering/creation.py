@@ -22,7 +22,7 @@ def fill(op: Op, _target: None, value: Array, _non_blocking: bool = False) -> Ar
 @lowers("zero_", overwrites=True)
 @lowers("_efficientzerotensor")
 def zero(op: Op, *_: Any) -> Array:
-    return lax.full(op.shape, 0, op.dtype)
+    return jnp.broadcast_to(convert(0, op.dtype), op.shape)
 
 
 @lowers("arange.start_out range.out", runtime=["*"], shape_from_numbers=True)
@@ -65,8 +65,8 @@ def logspace(op: Op, start: Array, end: Array, steps: int, base: Array) -> Array
     return convert(powers, op.dtype)
 
 
-@lowers("kaiser_window.beta")
-def kaiser_window(op: Op, length: int, periodic: bool, beta: float, *_: Any) -> Array:
+@lowers("kaiser_window.beta", runtime=["beta"])
+def kaiser_window(op: Op, length: int, periodic: bool, beta: Array, *_: Any) -> Array:
     if length <= 1:
         return jnp.ones(op.shape, op.dtype)
     middle, peak = (length - 1 + periodic) / 2, convert(beta, opmath(op.dtype))

@@ -8,28 +8,29 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.dtypes import convert
+from torch_pjrt._lowering.numbers import Number, by_value
+from torch_pjrt._lowering.reductions import p_norm
 from torch_pjrt._lowering.table import lowers
 
 _MOST_DIFFERENCES = 1 << 22
 
 
-def _length(differences: Array, p: float) -> Array:
+def _length(differences: Array, p: Number) -> Array:
     sizes = abs(differences)
-    if p == 0:
-        return jnp.sign(sizes).sum(-1)
-    if math.isinf(p):
-        return sizes.max(-1, initial=0)
-    return jnp.sqrt((sizes * sizes).sum(-1)) if p == 2 else (sizes**p).sum(-1) ** (1 / p)
+    return by_value(p, {0: lambda: jnp.sign(sizes).sum(-1)}, lambda: p_norm(sizes, p, (sizes.ndim - 1,)))
 
 
-def _slopes(differences: Array, distances: Array, p: float) -> Array:
+def _slopes(differences: Array, distances: Array, p: Number) -> Array:
     """The derivatives of `_length`, which torch takes to be zero wherever there are none."""
     sizes, signs, distances = abs(differences), jnp.sign(differences), distances[..., None]
-    if p in (0, 1):
-        return signs * p
-    if math.isinf(p):
-        return signs * (sizes == distances)
-    return jnp.where((distances == 0) | (sizes == 0), 0, signs * (sizes / distances) ** (p - 1))
+
+    def general() -> Array:
+        return jnp.where((distances == 0) | (sizes == 0), 0, signs * (sizes / distances) ** convert(p - 1, sizes.dtype))
+
+    return by_value(
+        p, {0: lambda: signs * 0, 1: lambda: signs, math.inf: lambda: signs * (sizes == distances)}, general
+    )
 
 
 def _for_each_row(function: Callable[..., Array], a: Array, b: Array, *others: Array) -> Array:
@@ -44,15 +45,15 @@ def _for_each_row(function: Callable[..., Array], a: Array, b: Array, *others: A
     return jnp.moveaxis(results, 0, -2)
 
 
-@lowers("_cdist_forward")
-def cdist(op: Op, a: Array, b: Array, p: float, *_: Any) -> Array:
+@lowers("_cdist_forward", constant=["p"])
+def cdist(op: Op, a: Array, b: Array, p: Number, *_: Any) -> Array:
     if 0 in op.shape:
         return jnp.zeros(op.shape, op.dtype)
     return _for_each_row(lambda differences: _length(differences, p), a, b)
 
 
-@lowers("_cdist_backward")
-def cdist_backward(op: Op, grad: Array, a: Array, b: Array, p: float, distances: Array) -> Array:
+@lowers("_cdist_backward", constant=["p"])
+def cdist_backward(op: Op, grad: Array, a: Array, b: Array, p: Number, distances: Array) -> Array:
     def pull(differences: Array, weights: Array, lengths: Array) -> Array:
         return (weights[..., None] * _slopes(differences, lengths, p)).sum(-2)
 
@@ -61,14 +62,14 @@ def cdist_backward(op: Op, grad: Array, a: Array, b: Array, p: float, distances:
     return _for_each_row(pull, a, b, grad, distances).reshape(op.shape)
 
 
-@lowers("_pdist_forward")
-def pdist(op: Op, x: Array, p: float) -> Array:
+@lowers("_pdist_forward", constant=["p"])
+def pdist(op: Op, x: Array, p: Number) -> Array:
     square = cdist(op, x, x, p)
     return square[jnp.triu_indices(len(x), 1)] if square.size else square
 
 
-@lowers("_pdist_backward")
-def pdist_backward(op: Op, grad: Array, x: Array, p: float, distances: Array) -> Array:
+@lowers("_pdist_backward", constant=["p"])
+def pdist_backward(op: Op, grad: Array, x: Array, p: Number, distances: Array) -> Array:
     def square(condensed: Array) -> Array:
         upper = jnp.zeros((len(x), len(x)), x.dtype).at[jnp.triu_indices(len(x), 1)].set(condensed)
         return upper + upper.T

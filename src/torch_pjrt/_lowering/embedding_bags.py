@@ -9,12 +9,14 @@ from jax import Array, lax
 
 from torch_pjrt._lowering.context import Op
 from torch_pjrt._lowering.dtypes import convert, widen
+from torch_pjrt._lowering.numbers import Number
+from torch_pjrt._lowering.reductions import p_norm
 from torch_pjrt._lowering.table import lowers
 
 SUM, MEAN, MAX = range(3)
 
 
-def _bags(indices: Array, offsets: Array, count: int, padding_index: int) -> Array:
+def _bags(indices: Array, offsets: Array, count: int, padding_index: int | Array) -> Array:
     """Each index's bag. Padding gets `count`, which scatters drop and gathers fill."""
     bags = jnp.zeros(indices.size, np.int32).at[offsets].add(1, mode="drop").cumsum() - 1
     return jnp.where(indices == padding_index, count, bags)
@@ -33,7 +35,7 @@ def _fitted(values: Array, spec: Any) -> Array:
     return convert(values, spec.dtype) if values.shape == spec.shape else jnp.zeros(spec.shape, spec.dtype)
 
 
-@lowers("_embedding_bag _embedding_bag_forward_only")
+@lowers("_embedding_bag _embedding_bag_forward_only", runtime=["padding_idx"])
 def embedding_bag(
     op: Op,
     weight: Array,
@@ -44,7 +46,7 @@ def embedding_bag(
     _sparse: bool,
     sample_weights: Array | None,
     _includes_last_offset: bool,
-    padding_index: int,
+    padding_index: Array,
 ) -> list[Array]:
     count, indices = op.shape[0], indices.ravel()
     op.require(offsets[:1] == 0, RuntimeError, "offsets[0] has to be 0, but got {}", offsets[:1])
@@ -68,7 +70,7 @@ def embedding_bag(
     return [convert(y, op.dtype), *map(_fitted, (owners, sizes, winners), op.results[1:])]
 
 
-@lowers("_embedding_bag_backward")
+@lowers("_embedding_bag_backward", runtime=["padding_idx"])
 def embedding_bag_backward(
     op: Op,
     grad: Array,
@@ -82,7 +84,7 @@ def embedding_bag_backward(
     mode: int,
     _sparse: bool,
     sample_weights: Array | None,
-    padding_index: int,
+    padding_index: Array,
 ) -> Array:
     grad, indices = widen(grad), indices.ravel()
     total, bags = jnp.zeros(op.shape, grad.dtype), _bags(indices, offsets, len(grad), padding_index)
@@ -99,18 +101,18 @@ def embedding_bag_backward(
     return convert(total, op.dtype)
 
 
-@lowers("_embedding_bag_per_sample_weights_backward")
+@lowers("_embedding_bag_per_sample_weights_backward", runtime=["padding_idx"])
 def sample_weights_backward(
-    op: Op, grad: Array, weight: Array, indices: Array, offsets: Array, _owners: Array, _mode: int, padding_index: int
+    op: Op, grad: Array, weight: Array, indices: Array, offsets: Array, _owners: Array, _mode: int, padding_index: Array
 ) -> Array:
     bags = _bags(indices, offsets, len(grad), padding_index)
     return convert((widen(_rows(grad, bags)) * widen(_rows(weight, indices))).sum(1), op.dtype)
 
 
-@lowers("embedding_renorm_")
-def embedding_renorm(op: Op, weight: Array, indices: Array, largest: float, p: float) -> Array:
+@lowers("embedding_renorm_", runtime=["max_norm"], constant=["norm_type"])
+def embedding_renorm(op: Op, weight: Array, indices: Array, largest: Array, p: Number) -> Array:
     indices = op.checked_index(indices.ravel(), len(weight), wraps=True)
     rows = widen(_rows(weight, indices))
-    norms = jnp.linalg.norm(rows, p, axis=1, keepdims=True)  # type: ignore[arg-type]
+    norms, largest = p_norm(abs(rows), p, (1,))[:, None], convert(largest, rows.dtype)
     clipped = jnp.where(norms > largest, rows * (largest / (norms + 1e-7)), rows)
     return weight.at[indices].set(convert(clipped, op.dtype), mode="drop")

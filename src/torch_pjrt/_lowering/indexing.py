@@ -158,14 +158,14 @@ def scatter_reduce(
     return _reduce_at(*_scatter_parts(op, x, dim, index, source), reduction, include_self).reshape(op.shape)
 
 
-@lowers("embedding")
+@lowers("embedding", runtime=["padding_idx"])
 def embedding(op: Op, weight: Array, indices: Array, *_: Any) -> Array:
     return weight.at[op.checked_index(indices, weight.shape[0])].get(mode=SAFE)
 
 
-@lowers("embedding_dense_backward")
+@lowers("embedding_dense_backward", runtime=["padding_idx"])
 def embedding_backward(
-    op: Op, grad: Array, indices: Array, count: int, padding_index: int, scale_by_frequency: bool
+    op: Op, grad: Array, indices: Array, count: int, padding_index: Array, scale_by_frequency: bool
 ) -> Array:
     indices, grad = indices.ravel(), widen(grad).reshape(indices.size, op.shape[1])
     if scale_by_frequency:

@@ -1,8 +1,9 @@
 """Ops that only move elements: joining, flipping, padding and masking by position."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._lowering.axes import along, axes_of
@@ -10,10 +11,20 @@ from torch_pjrt._lowering.context import Op
 from torch_pjrt._lowering.dtypes import convert, widen
 from torch_pjrt._lowering.table import lowers
 
-lowers("tril")(lambda op, x, diagonal: jnp.tril(x, diagonal))
-lowers("triu")(lambda op, x, diagonal: jnp.triu(x, diagonal))
 lowers("repeat")(lambda op, x, repeats: jnp.tile(x, repeats))
 lowers("flip")(lambda op, x, dims: jnp.flip(x, axes_of(x, dims)) if dims else x)
+
+
+def _triangle(name: str, is_kept: Callable[[Array, Array], Array]) -> None:
+    @lowers(name, runtime=["diagonal"])
+    def lower(op: Op, x: Array, diagonal: Array) -> Array:
+        rows, columns = jnp.indices(x.shape[-2:], np.int32, sparse=True)
+        diagonal = jnp.clip(diagonal, -x.shape[-2], x.shape[-1]).astype(np.int32)
+        return jnp.where(is_kept(columns - rows, diagonal), x, jnp.zeros((), x.dtype))
+
+
+_triangle("tril", jnp.less_equal)
+_triangle("triu", jnp.greater_equal)
 
 
 @lowers("cat")
@@ -27,9 +38,14 @@ def stack(op: Op, tensors: Sequence[Array], dim: int) -> Array:
     return jnp.stack([convert(tensor, op.dtype) for tensor in tensors], dim)
 
 
-@lowers("roll")
-def roll(op: Op, x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
-    return jnp.roll(x, shifts, dims or None) if x.size > 1 else x
+@lowers("roll", constant=["shifts"])
+def roll(op: Op, x: Array, shifts: Sequence[int | Array], dims: Sequence[int]) -> Array:
+    if x.size <= 1:
+        return x
+    x = x if dims else x.ravel()
+    for shift, dim in zip(shifts, dims or [0]):
+        x = jnp.roll(x, shift % x.shape[dim], dim)
+    return x.reshape(op.shape)
 
 
 @lowers("constant_pad_nd", runtime=["value"])
@@ -38,10 +54,9 @@ def constant_pad(op: Op, x: Array, pad: Sequence[int], value: Array) -> Array:
     return lax.pad(x, convert(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(widths)) + widths[::-1])
 
 
-@lowers("narrow_copy")
-def narrow_copy(op: Op, x: Array, dim: int, start: int, length: int) -> Array:
-    start += x.shape[dim] * (start < 0)
-    return lax.slice_in_dim(x, start, start + length, axis=dim % x.ndim)
+@lowers("narrow_copy", runtime=["start"], shape_from_numbers=True)
+def narrow_copy(op: Op, x: Array, dim: int, start: Array, length: int) -> Array:
+    return lax.dynamic_slice_in_dim(x, start, length, dim % x.ndim)
 
 
 @lowers("unfold_backward")

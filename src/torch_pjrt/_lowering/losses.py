@@ -11,6 +11,7 @@ from jax import Array, lax
 from torch_pjrt._lowering.activations import log_sigmoid
 from torch_pjrt._lowering.context import Op
 from torch_pjrt._lowering.dtypes import convert, widen
+from torch_pjrt._lowering.numbers import Number
 from torch_pjrt._lowering.table import lowers
 
 NONE, MEAN, SUM = range(3)
@@ -21,13 +22,17 @@ def reduced(losses: Array, reduction: int) -> Array:
 
 
 def _of_difference(name: str, loss: Callable[..., Array], slope: Callable[..., Array]) -> None:
-    @lowers(name)
-    def forward(op: Op, x: Array, target: Array, reduction: int, *options: float) -> Array:
-        return convert(reduced(loss(widen(x, op.dtype) - widen(target, op.dtype), *options), reduction), op.dtype)
+    def apply(function: Callable[..., Array], op: Op, *operands: Number) -> Array:
+        x, target, *options = (widen(operand, op.dtype) for operand in operands)
+        return function(x - target, *options)
 
-    @lowers(f"{name}_backward")
-    def backward(op: Op, grad: Array, x: Array, target: Array, reduction: int, *options: float) -> Array:
-        scaled = slope(widen(x, op.dtype) - widen(target, op.dtype), *options) * widen(grad, op.dtype)
+    @lowers(name, constant=["beta", "delta"])
+    def forward(op: Op, x: Array, target: Array, reduction: int, *options: Number) -> Array:
+        return convert(reduced(apply(loss, op, x, target, *options), reduction), op.dtype)
+
+    @lowers(f"{name}_backward", constant=["beta", "delta"])
+    def backward(op: Op, grad: Array, x: Array, target: Array, reduction: int, *options: Number) -> Array:
+        scaled = apply(slope, op, x, target, *options) * widen(grad, op.dtype)
         return convert(scaled / x.size if reduction == MEAN else scaled, op.dtype)
 
 
@@ -48,9 +53,9 @@ def _target_weights(target: Array, weight: Array | None, ignored: Array, dtype: 
     return jnp.where(ignored, 0, jnp.ones((), dtype) if weight is None else convert(weight, dtype)[target])
 
 
-@lowers("nll_loss_forward nll_loss2d_forward")
+@lowers("nll_loss_forward nll_loss2d_forward", runtime=["ignore_index"])
 def nll_loss(
-    op: Op, x: Array, target: Array, weight: Array | None, reduction: int, ignore_index: int
+    op: Op, x: Array, target: Array, weight: Array | None, reduction: int, ignore_index: Array
 ) -> tuple[Array, Array]:
     x, axis = widen(x), min(1, x.ndim - 1)
     target = target.astype(np.int64).reshape(x.shape[:axis] + x.shape[axis + 1 :])
@@ -66,9 +71,9 @@ def nll_loss(
     return convert(losses, op.dtype), convert(total, op.dtype)
 
 
-@lowers("nll_loss_backward nll_loss2d_backward")
+@lowers("nll_loss_backward nll_loss2d_backward", runtime=["ignore_index"])
 def nll_loss_backward(
-    op: Op, grad: Array, x: Array, target: Array, weight: Any, reduction: int, ignore_index: int, total: Array
+    op: Op, grad: Array, x: Array, target: Array, weight: Any, reduction: int, ignore_index: Array, total: Array
 ) -> Array:
     grad, axis = widen(grad), min(1, x.ndim - 1)
     target = target.astype(np.int64).reshape(x.shape[:axis] + x.shape[axis + 1 :])
@@ -130,22 +135,22 @@ def _gradient(op: Op, loss: Callable[[Array], Array], grad: Array, x: Array) -> 
     return convert(pullback(widen(grad).reshape(value.shape))[0], op.dtype)
 
 
-def _multi_margin(x: Array, target: Array, p: float, margin: float, weight: Array | None, reduction: int) -> Array:
+def _multi_margin(x: Array, target: Array, p: float, margin: Array, weight: Array | None, reduction: int) -> Array:
     x, target = jnp.atleast_2d(x), target.reshape(-1, 1)
     is_target = jnp.arange(x.shape[1]) == target
-    hinges = _hinge(margin - jnp.where(is_target, x, 0).sum(1, keepdims=True) + x, ~is_target)
+    hinges = _hinge(convert(margin, x.dtype) - jnp.where(is_target, x, 0).sum(1, keepdims=True) + x, ~is_target)
     hinges = hinges if int(p) == 1 else hinges * hinges
     hinges = hinges if weight is None else hinges * widen(weight).ravel()[target]
     return reduced(hinges.mean(1), reduction)
 
 
-@lowers("multi_margin_loss")
+@lowers("multi_margin_loss", runtime=["margin"])
 def multi_margin_loss(op: Op, x: Array, target: Array, *options: Any) -> Array:
     target = op.checked_index(target, jnp.atleast_1d(x).shape[-1], RuntimeError)
     return convert(_multi_margin(widen(x), target, *options), op.dtype).reshape(op.shape)
 
 
-@lowers("multi_margin_loss_backward")
+@lowers("multi_margin_loss_backward", runtime=["margin"])
 def multi_margin_loss_backward(op: Op, grad: Array, x: Array, target: Array, *options: Any) -> Array:
     return _gradient(op, lambda x: _multi_margin(x, target, *options), grad, x)
 

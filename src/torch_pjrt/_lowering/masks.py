@@ -32,8 +32,8 @@ def _coordinates(mask: Array, size: int) -> Sequence[Array]:
     return [flat // max(1, math.prod(mask.shape[axis + 1 :])) % max(1, n) for axis, n in enumerate(mask.shape)]
 
 
-@lowers("nonzero_static")
-def nonzero_static(op: Op, x: Array, size: int, fill_value: int) -> Array:
+@lowers("nonzero_static", runtime=["fill_value"])
+def nonzero_static(op: Op, x: Array, size: int, fill_value: Array) -> Array:
     if x.ndim == 0 or x.size == 0 or size == 0:
         return lax.full(op.shape, fill_value, np.int64)
     is_found = jnp.arange(size) < jnp.count_nonzero(x)

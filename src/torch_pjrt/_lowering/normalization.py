@@ -9,6 +9,7 @@ from jax import Array, lax
 from torch_pjrt._lowering.axes import per_channel
 from torch_pjrt._lowering.context import Op
 from torch_pjrt._lowering.dtypes import convert, widen
+from torch_pjrt._lowering.numbers import Number
 from torch_pjrt._lowering.table import lowers
 
 Axes = tuple[int, ...]
@@ -17,6 +18,10 @@ Axes = tuple[int, ...]
 def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:
     mean = x.mean(axes, keepdims=True)
     return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+
+
+def _inverse_std(variance: Array, eps: Number) -> Array:
+    return lax.rsqrt(variance + convert(eps, variance.dtype))
 
 
 def _affine(y: Array, weight: Array | None, bias: Array | None) -> Array:
@@ -37,13 +42,13 @@ def _channels(values: Array | None, like: Array) -> Any:
     return None if values is None else per_channel(convert(values, like.dtype), like.ndim)
 
 
-@lowers("native_layer_norm")
+@lowers("native_layer_norm", constant=["eps"])
 def layer_norm(
-    op: Op, x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: float
+    op: Op, x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: Number
 ) -> list[Array | None]:
     x = widen(x)
     mean, variance = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
-    inverse_std = lax.rsqrt(variance + eps)
+    inverse_std = _inverse_std(variance, eps)
     return _as_results(op, _affine((x - mean) * inverse_std, weight, bias), mean, inverse_std)
 
 
@@ -62,7 +67,7 @@ def _updated_statistics(arguments: Mapping[str, Any]) -> list[str]:
     return ["running_mean", "running_var"] if arguments["training"] else []
 
 
-@lowers("native_batch_norm", runtime=["momentum"], also_writes=_updated_statistics)
+@lowers("native_batch_norm", runtime=["momentum"], constant=["eps"], also_writes=_updated_statistics)
 def batch_norm(
     op: Op,
     x: Array,
@@ -72,14 +77,14 @@ def batch_norm(
     running_var: Array | None,
     training: bool,
     momentum: Array,
-    eps: float,
+    eps: Number,
 ) -> list[Array | None]:
     x = widen(x)
     if training:
         mean, variance = _moments(x, (0, *range(2, x.ndim)))
     else:
         mean, variance = _channels(running_mean, x), _channels(running_var, x)
-    inverse_std = lax.rsqrt(variance + eps)
+    inverse_std = _inverse_std(variance, eps)
     y = _affine(x - mean, _affine(inverse_std, _channels(weight, x), None), _channels(bias, x))
     if not training:
         return _as_results(op, y, *(jnp.zeros(spec.shape) for spec in op.results[1:]))
@@ -92,7 +97,7 @@ def batch_norm(
     return _as_results(op, *updates, y, mean, inverse_std)
 
 
-@lowers("native_batch_norm_backward")
+@lowers("native_batch_norm_backward", constant=["eps"])
 def batch_norm_backward(
     op: Op,
     grad: Array,
@@ -103,24 +108,24 @@ def batch_norm_backward(
     saved_mean: Array | None,
     saved_inverse_std: Array | None,
     training: bool,
-    eps: float,
+    eps: Number,
     _wanted: Sequence[bool],
 ) -> list[Array | None]:
     grad, x, axes = widen(grad), widen(x), (0, *range(2, x.ndim))
     mean = _channels(saved_mean if training else running_mean, x)
-    inverse_std = _channels(saved_inverse_std, x) if training else lax.rsqrt(_channels(running_var, x) + eps)
+    inverse_std = _channels(saved_inverse_std, x) if training else _inverse_std(_channels(running_var, x), eps)
     normalized, scale = (x - mean) * inverse_std, _affine(inverse_std, _channels(weight, x), None)
     for_input = _input_gradient(grad, normalized, scale, axes) if training else grad * scale
     return _as_results(op, for_input, (grad * normalized).sum(axes), grad.sum(axes))
 
 
-@lowers("native_group_norm")
+@lowers("native_group_norm", constant=["eps"])
 def group_norm(
-    op: Op, x: Array, weight: Array | None, bias: Array | None, n: int, c: int, area: int, groups: int, eps: float
+    op: Op, x: Array, weight: Array | None, bias: Array | None, n: int, c: int, area: int, groups: int, eps: Number
 ) -> list[Array | None]:
     grouped = widen(x).reshape(n, groups, c // groups * area)
     mean, variance = _moments(grouped, (2,))
-    inverse_std = lax.rsqrt(variance + eps)
+    inverse_std = _inverse_std(variance, eps)
     y = ((grouped - mean) * inverse_std).reshape(x.shape)
     return _as_results(op, _affine(y, _channels(weight, y), _channels(bias, y)), mean, inverse_std)
 

@@ -19,7 +19,7 @@ def _reserve(op: Op, position: int) -> Array:
     return jnp.zeros(*op.results[position])
 
 
-@lowers("_native_batch_norm_legit _native_batch_norm_legit.out", runtime=["momentum"])
+@lowers("_native_batch_norm_legit _native_batch_norm_legit.out", runtime=["momentum"], constant=["eps"])
 def updating(op: Op, x: Array, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *options: Any) -> Results:
     """Returns the running statistics, whether or not they changed, and then the three results."""
     if training:
@@ -27,40 +27,40 @@ def updating(op: Op, x: Array, weight: Any, bias: Any, mean: Any, var: Any, trai
     return [mean, var, *batch_norm(replace(op, results=op.results[2:]), x, weight, bias, mean, var, False, *options)]
 
 
-@lowers("_native_batch_norm_legit_functional", runtime=["momentum"])
+@lowers("_native_batch_norm_legit_functional", runtime=["momentum"], constant=["eps"])
 def returning_updates(op: Op, *arguments: Any) -> Results:
     mean, var, *results = updating(replace(op, results=op.results[-2:] + op.results[:3]), *arguments)
     return [*results, mean, var]
 
 
-@lowers("_native_batch_norm_legit.no_stats", runtime=["momentum"])
+@lowers("_native_batch_norm_legit.no_stats", runtime=["momentum"], constant=["eps"])
 def without_statistics(op: Op, x: Array, weight: Any, bias: Any, *options: Any) -> Results:
     return batch_norm(op, x, weight, bias, None, None, *options)
 
 
-@lowers("_native_batch_norm_legit_no_training", runtime=["momentum"])
+@lowers("_native_batch_norm_legit_no_training", runtime=["momentum"], constant=["eps"])
 def evaluating(op: Op, x: Array, weight: Any, bias: Any, mean: Any, var: Any, *options: Any) -> Results:
     return batch_norm(op, x, weight, bias, mean, var, False, *options)
 
 
-@lowers("_batch_norm_no_update", runtime=["momentum"])
+@lowers("_batch_norm_no_update", runtime=["momentum"], constant=["eps"])
 def evaluating_with_reserve(op: Op, *arguments: Any) -> Results:
     return [*evaluating(replace(op, results=op.results[:3]), *arguments), _reserve(op, 3)]
 
 
-@lowers("_batch_norm_with_update _batch_norm_with_update.out", runtime=["momentum"])
+@lowers("_batch_norm_with_update _batch_norm_with_update.out", runtime=["momentum"], constant=["eps"])
 def updating_with_reserve(op: Op, *arguments: Any) -> Results:
     return [*updating(replace(op, results=op.results[:5]), *arguments[:5], True, *arguments[5:]), _reserve(op, 5)]
 
 
-@lowers("_batch_norm_with_update_functional", runtime=["momentum"])
+@lowers("_batch_norm_with_update_functional", runtime=["momentum"], constant=["eps"])
 def returning_updates_with_reserve(op: Op, *arguments: Any) -> Results:
     results = returning_updates(op, *arguments[:5], True, *arguments[5:])
     return [*results[:3], _reserve(op, 3), *results[3:]]
 
 
 lowerings["native_batch_norm.out"] = lowerings["native_batch_norm"]
-lowers("batch_norm_backward")(lambda op, *arguments: batch_norm_backward(op, *arguments[:-1]))
+lowers("batch_norm_backward", constant=["eps"])(lambda op, *arguments: batch_norm_backward(op, *arguments[:-1]))
 
 
 def _other_axes(x: Array, dim: int) -> tuple[int, ...]:

@@ -8,12 +8,13 @@ from jax import Array, lax
 from torch_pjrt._lowering import activations, creation, pointwise, reductions, special  # noqa: F401 (their ops are used)
 from torch_pjrt._lowering.context import Op
 from torch_pjrt._lowering.dtypes import convert, opmath, widen
+from torch_pjrt._lowering.numbers import Number
 from torch_pjrt._lowering.table import lowers, lowers_each
 
 for _name in ["add", "sub", "mul", "div"]:
-    lowers_each(
-        " ".join(f"_foreach_{_name}.{form}" for form in ("Scalar", "List", "ScalarList", "Tensor")), f"{_name}.Tensor"
-    )
+    lowers_each(f"_foreach_{_name}.Scalar _foreach_{_name}.List _foreach_{_name}.ScalarList", f"{_name}.Tensor")
+for _name in ["add", "mul", "div"]:
+    lowers_each(f"_foreach_{_name}.Tensor", f"{_name}.Tensor")
 for _name in ["addcmul", "addcdiv"]:
     lowers_each(f"_foreach_{_name}.Scalar _foreach_{_name}.ScalarList", _name)
 for _name in ["maximum", "minimum", "clamp_min", "clamp_max"]:
@@ -28,13 +29,13 @@ lowers_each("_foreach_zero_", "zero_")
 lowers_each("_foreach_copy_", "copy_")
 
 
-@lowers("_foreach_norm.Scalar", foreach=True)
-def norm_of_each(op: Op, tensors: list[Array], order: float, _dtype: object) -> Array:
+@lowers("_foreach_norm.Scalar", foreach=True, constant=["ord"])
+def norm_of_each(op: Op, tensors: list[Array], order: Number, _dtype: object) -> Array:
     return reductions.vector_norm(op, tensors[0], order)
 
 
-@lowers("_foreach_powsum.Scalar", foreach=True)
-def power_sum_of_each(op: Op, tensors: list[Array], order: float, _dtype: object) -> Array:
+@lowers("_foreach_powsum.Scalar", foreach=True, constant=["ord"])
+def power_sum_of_each(op: Op, tensors: list[Array], order: Number, _dtype: object) -> Array:
     return reductions.power_sum(op, tensors[0], order)
 
 
@@ -105,10 +106,11 @@ def unscale(op: Op, grads: list[Array], found_inf: Array, inverse_scale: Array) 
     return [unscaled, jnp.where(jnp.isfinite(grad).all(), found_inf, 1)]
 
 
-@lowers("_amp_update_scale_")
+@lowers("_amp_update_scale_", constant=["scale_growth_factor", "scale_backoff_factor", "growth_interval"])
 def update_scale(
-    op: Op, scale: Array, successes: Array, found_inf: Array, growth: float, backoff: float, interval: int
+    op: Op, scale: Array, successes: Array, found_inf: Array, growth: Number, backoff: Number, interval: Number
 ) -> list[Array]:
+    growth, backoff = convert(growth, scale.dtype), convert(backoff, scale.dtype)
     overflowed, due = found_inf.reshape(()) != 0, successes.reshape(()) + 1 == interval
     grown = jnp.where(due & jnp.isfinite(scale * growth), scale * growth, scale)
     return [jnp.where(overflowed, scale * backoff, grown), jnp.where(overflowed | due, 0, successes + 1)]

@@ -65,11 +65,6 @@ def _log10(x: Array) -> Array:
     return rough if x.dtype.kind == "c" else jnp.where(x == 10 ** jnp.round(rough), jnp.round(rough), rough)
 
 
-def _round_to(x: Array, decimals: int) -> Array:
-    scale = jnp.asarray(np.float64(10) ** abs(decimals), x.dtype)
-    return exact_divide(jnp.round(x * scale), scale) if decimals >= 0 else jnp.round(exact_divide(x, scale)) * scale
-
-
 def _gcd(a: Array, b: Array) -> Array:
     def step(pair: tuple[Array, Array]) -> tuple[Array, Array]:
         a, b = pair
@@ -127,7 +122,6 @@ pointwise("sign", _sign)
 pointwise("copysign.Tensor copysign.Scalar", jnp.copysign)
 pointwise("heaviside", lambda x, at_zero: jnp.where(x == 0, at_zero, x > 0))
 pointwise("frac", lambda x: x - jnp.trunc(x))
-pointwise("round.decimals", _round_to)
 pointwise("log2", _log2)
 pointwise("log10", _log10)
 pointwise("gcd", _gcd)
@@ -139,6 +133,16 @@ unconverted("signbit", jnp.signbit)
 pointwise("exp2", lambda x: lax.pow(jnp.full_like(x, 2), x))
 pointwise("bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar", jnp.left_shift)
 pointwise("bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar", jnp.right_shift)
+
+
+@lowers("round.decimals", runtime=["decimals"])
+def round_to(op: Op, x: Array, decimals: Array) -> Array:
+    if not is_inexact(x.dtype):
+        return x
+    x, powers_of_ten = widen(x), jnp.asarray([float(f"1e{n}") for n in range(310)], np.float64)
+    scale = convert(powers_of_ten.at[abs(decimals)].get(mode="clip"), x.dtype)
+    finer, coarser = exact_divide(jnp.round(x * scale), scale), jnp.round(exact_divide(x, scale)) * scale
+    return convert(jnp.where(decimals >= 0, finer, coarser), op.dtype)
 
 
 @lowers("sgn")

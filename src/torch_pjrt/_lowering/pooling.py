@@ -94,7 +94,7 @@ def scatter_to_planes(values: Array, indices: Array, shape: Sequence[int], rank:
     return added(rows, indices.reshape(planes, count), values.reshape(planes, count)).reshape(shape)
 
 
-def _average(x: Array, windows: Windows, count_padding: bool, divisor: int | None) -> Array:
+def _average(x: Array, windows: Windows, count_padding: bool, divisor: Array | None) -> Array:
     total = windows.reduce(x, np.zeros((), x.dtype), lax.add, x.ndim)
     divisors = np.ones((), int)
     for size, count, kernel, stride, pad in zip(
@@ -102,16 +102,16 @@ def _average(x: Array, windows: Windows, count_padding: bool, divisor: int | Non
     ):
         starts, margin = np.arange(count) * stride - pad, pad if count_padding else 0
         divisors = divisors[..., None] * (np.minimum(starts + kernel, size + margin) - np.maximum(starts, -margin))
-    return lax.div(total, jnp.broadcast_to(jnp.asarray(divisor or divisors, x.dtype), total.shape))
+    return lax.div(total, jnp.broadcast_to(jnp.asarray(divisors if divisor is None else divisor, x.dtype), total.shape))
 
 
 def _average_pool(rank: int) -> None:
-    @lowers(f"avg_pool{rank}d")
+    @lowers(f"avg_pool{rank}d", runtime=["divisor_override"])
     def forward(op: Op, x: Array, *options: Any) -> Array:
         windows = Windows.of(rank, x.shape, op.shape, *options[:3], [1])
         return convert(_average(widen(x), windows, *options[4:]), op.dtype)
 
-    @lowers(f"avg_pool{rank}d_backward")
+    @lowers(f"avg_pool{rank}d_backward", runtime=["divisor_override"])
     def backward(op: Op, grad: Array, x: Array, *options: Any) -> Array:
         windows = Windows.of(rank, x.shape, grad.shape, *options[:3], [1])
         transposed = jax.linear_transpose(lambda x: _average(x, windows, *options[4:]), widen(x))

@@ -1,5 +1,6 @@
 """Random sampling. A call's numbers depend only on the generator's seed and offset."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ from torch_pjrt._lowering.context import Op
 from torch_pjrt._lowering.cpu import threefry
 from torch_pjrt._lowering.dtypes import FLOAT32, convert, is_inexact, opmath, widen
 from torch_pjrt._lowering.table import lowers
+
+_lowers_range = functools.partial(lowers, overwrites=True, runtime=["from", "to"], shape_from_numbers=True)
 
 
 def _sampling_dtype(op: Op) -> np.dtype:
@@ -52,12 +55,14 @@ _fills("geometric_", "p", lambda op, dtype, p: lax.ceil(_exponential(op, dtype) 
 _fills("cauchy_", "median sigma", lambda op, dtype, m, sigma: m + sigma * jax.random.cauchy(op.key(), op.shape, dtype))
 
 
-@lowers("uniform_", overwrites=True)
-def uniform(op: Op, _target: None, low: float, high: float, _generator: None) -> Array:
+@_lowers_range("uniform_")
+def uniform(op: Op, _target: None, low: Array, high: Array, _generator: None) -> Array:
+    def draw(dtype: np.dtype, shape: tuple[int, ...]) -> Array:
+        return convert(low, dtype) + convert(high - low, dtype) * _uniform(op, dtype, shape)
+
     if op.dtype.kind == "c":
-        parts = low + (high - low) * _uniform(op, np.finfo(op.dtype).dtype, (2, *op.shape))
-        return lax.complex(parts[0], parts[1])
-    sample = convert(low + (high - low) * _uniform(op, opmath(op.dtype)), op.dtype)
+        return lax.complex(*draw(np.finfo(op.dtype).dtype, (2, *op.shape)))
+    sample = convert(draw(opmath(op.dtype), op.shape), op.dtype)
     return jnp.where(sample == convert(high, op.dtype), convert(low, op.dtype), sample)  # rounding can reach it
 
 
@@ -101,14 +106,19 @@ def _integers(op: Op, low: Any, high: Any) -> Array:
         high = 2 ** (jnp.finfo(op.dtype).nmant + 1) + 1
     elif high is None:
         high = 2 if op.dtype == bool else np.iinfo(op.dtype).max + 1
-    low, high = (np.uint64(n % 2**64) if isinstance(n, int) else n.astype(np.uint64) for n in (low, high))
-    bits, span = jax.random.bits(op.key(), op.shape, np.uint64), jnp.subtract(high, low)
-    return convert((jnp.where(span == 0, bits, bits % span) + low).astype(np.int64), op.dtype)
+    first, end = (np.uint64(n % 2**64) if isinstance(n, int) else n.astype(np.uint64) for n in (low, high))
+    bits, span = jax.random.bits(op.key(), op.shape, np.uint64), jnp.subtract(end, first)
+    sample = convert((jnp.where(span == 0, bits, bits % span) + first).astype(np.int64), op.dtype)
+    if not is_inexact(op.dtype):
+        return sample
+    whole = sample.astype(np.int64)  # rounding can leave the range
+    inward = jnp.nextafter(sample, jnp.where(whole < low, np.inf, -np.inf).astype(op.dtype))
+    return jnp.where((whole < low) | (whole >= high), inward, sample)
 
 
 lowers("random_", overwrites=True)(lambda op, _, _generator: _integers(op, 0, None))
-lowers("random_.to", overwrites=True)(lambda op, _, high, _generator: _integers(op, 0, high))
-lowers("random_.from", overwrites=True)(lambda op, _, low, high, _generator: _integers(op, low, high))
+_lowers_range("random_.to")(lambda op, _, high, _generator: _integers(op, 0, high))
+_lowers_range("random_.from")(lambda op, _, low, high, _generator: _integers(op, low, high))
 
 
 @lowers("randperm.generator_out")

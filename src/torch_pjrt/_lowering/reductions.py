@@ -12,6 +12,7 @@ from torch_pjrt._lowering.axes import along, axes_of
 from torch_pjrt._lowering.context import Op
 from torch_pjrt._lowering.division import exact_divide
 from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath, widen
+from torch_pjrt._lowering.numbers import Number, by_value
 from torch_pjrt._lowering.special import log_add_exp
 from torch_pjrt._lowering.table import lowers
 
@@ -147,17 +148,17 @@ _running_extreme("cummax", lax.cummax)
 _running_extreme("cummin", lax.cummin)
 
 
-def _variance(x: Array, dims: Dims, correction: float | None) -> tuple[Array, Array]:
+def _variance(x: Array, dims: Dims, correction: Number | None) -> tuple[Array, Array]:
     x, axes = widen(x), axes_of(x, dims)
     mean = jnp.expand_dims(_mean(x, axes), axes)
     squares = ((x - mean) * jnp.conj(x - mean)).real.sum(axes)
-    freedom = max(0, count_of(x, axes) - (1 if correction is None else correction))
-    return exact_divide(squares, jnp.asarray(freedom, squares.dtype)), mean
+    freedom = convert(count_of(x, axes) - (1 if correction is None else correction), squares.dtype)
+    return exact_divide(squares, jnp.maximum(freedom, 0)), mean
 
 
 def _spread(name: str, from_variance: Callable[[Array], Array]) -> None:
-    @lowers(f"{name}.correction {name}_mean.correction")
-    def lower(op: Op, x: Array, dims: Dims, correction: float | None, _keepdim: bool) -> list[Array]:
+    @lowers(f"{name}.correction {name}_mean.correction", constant=["correction"])
+    def lower(op: Op, x: Array, dims: Dims, correction: Number | None, _keepdim: bool) -> list[Array]:
         variance, mean = _variance(x, dims, correction)
         results = zip((from_variance(variance), mean), op.results)
         return [convert(result, spec.dtype).reshape(spec.shape) for result, spec in results]
@@ -167,44 +168,47 @@ _spread("var", lambda variance: variance)
 _spread("std", lax.sqrt)
 
 
-def _power_sum(size: Array, order: float, axes: Axes) -> Array:
-    return (size if order == 1 else size * size if order == 2 else size ** float(order)).sum(axes)
+def p_norm(size: Array, order: Number, axes: Axes, takes_root: bool = True) -> Array:
+    """Of magnitudes. Without the root, it is the sum of their powers."""
 
+    def general() -> Array:
+        total = (size ** convert(order, size.dtype)).sum(axes)
+        return total ** convert(1 / order, size.dtype) if takes_root else total
 
-def _norm(size: Array, order: float, axes: Axes) -> Array:
-    if order == 0:
-        return (size != 0).sum(axes, dtype=size.dtype)
-    if math.isinf(order):
-        return size.max(axes, initial=0) if order > 0 else size.min(axes, initial=np.inf)
-    if count_of(size, axes) == 1:  # no power is taken, so that none overflows
-        return size.sum(axes)
-    total = _power_sum(size, order, axes)
-    return total if order == 1 else lax.sqrt(total) if order == 2 else total ** (1 / order)
+    special: dict[float, Callable[[], Array]] = {
+        0: lambda: (size != 0).sum(axes, dtype=size.dtype),
+        np.inf: lambda: size.max(axes, initial=0),
+        -np.inf: lambda: size.min(axes, initial=np.inf),
+        1: lambda: size.sum(axes),
+    }
+    if takes_root and count_of(size, axes) == 1:  # no power is taken, so that none overflows
+        return by_value(order, special, special[1])
+    special[2] = lambda: lax.sqrt((size * size).sum(axes)) if takes_root else (size * size).sum(axes)
+    return by_value(order, special, general)
 
 
 def _magnitudes(op: Op, x: Array) -> Array:
     return convert(abs(widen(x)), opmath(op.dtype))
 
 
-@lowers("linalg_vector_norm")
-def vector_norm(op: Op, x: Array, order: float, dims: Dims = None, *_: Any) -> Array:
-    return convert(_norm(_magnitudes(op, x), order, axes_of(x, dims)), op.dtype).reshape(op.shape)
+@lowers("linalg_vector_norm", constant=["ord"])
+def vector_norm(op: Op, x: Array, order: Number, dims: Dims = None, *_: Any) -> Array:
+    return convert(p_norm(_magnitudes(op, x), order, axes_of(x, dims)), op.dtype).reshape(op.shape)
 
 
-@lowers("linalg__powsum")
-def power_sum(op: Op, x: Array, order: float, dims: Dims = None, *_: Any) -> Array:
-    function = _norm if order == 0 or math.isinf(order) else _power_sum
-    return convert(function(_magnitudes(op, x), order, axes_of(x, dims)), op.dtype).reshape(op.shape)
+@lowers("linalg__powsum", constant=["ord"])
+def power_sum(op: Op, x: Array, order: Number, dims: Dims = None, *_: Any) -> Array:
+    return convert(p_norm(_magnitudes(op, x), order, axes_of(x, dims), takes_root=False), op.dtype).reshape(op.shape)
 
 
-@lowers("norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype")
-def norm(op: Op, x: Array, order: float | None, dims: Dims, *_: Any) -> Array:
+@lowers("norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", constant=["p"])
+def norm(op: Op, x: Array, order: Number | None, dims: Dims, *_: Any) -> Array:
     return vector_norm(op, x, 2 if order is None else order, dims)
 
 
-@lowers("renorm", runtime=["maxnorm"])
-def renorm(op: Op, x: Array, order: float, dim: int, limit: Array) -> Array:
+@lowers("renorm", runtime=["maxnorm"], constant=["p"])
+def renorm(op: Op, x: Array, order: Number, dim: int, limit: Array) -> Array:
     axes = tuple(axis for axis in range(x.ndim) if axis != dim % x.ndim)
-    norms = jnp.expand_dims(_norm(abs(widen(x)), order, axes), axes)
+    norms = jnp.expand_dims(p_norm(abs(widen(x)), order, axes), axes)
     limit = convert(limit, norms.dtype)
     return convert(widen(x) * jnp.where(norms > limit, limit / (norms + 1e-7), 1), op.dtype)

@@ -28,8 +28,8 @@ class _Segments:
         owners = (search(offsets.reshape(outer, self.count), jnp.arange(data.shape[axis])) - 1) % self.count
         self.subscript = jnp.arange(outer)[:, None], owners
 
-    def totals(self, values: Array, reduction: str = "sum", initial: float | None = None) -> Array:
-        start = neutral(reduction, values.dtype) if initial is None else initial
+    def totals(self, values: Array, reduction: str = "sum", initial: Array | None = None) -> Array:
+        start = neutral(reduction, values.dtype) if initial is None else convert(initial, values.dtype)
         blank = jnp.full((len(values), self.count, values.shape[2]), start, values.dtype)
         return combine_at(blank, self.subscript, values, reduction)[:, :-1]
 
@@ -42,7 +42,7 @@ class _Segments:
         return self.totals(jnp.broadcast_to(holds, self.data.shape).astype(self.data.dtype))
 
 
-@lowers("segment_reduce", needs_real_data=True)
+@lowers("segment_reduce", needs_real_data=True, runtime=["initial"])
 def segment_reduce(
     op: Op,
     data: Array,
@@ -52,7 +52,7 @@ def segment_reduce(
     offsets: Array | None,
     axis: int,
     unsafe: bool,
-    initial: float | None,
+    initial: Array | None,
 ) -> Array:
     if lengths is not None and not unsafe:
         op.require(lengths >= 0, RuntimeError, "lengths contains the negative value {}", lengths)
@@ -65,7 +65,7 @@ def segment_reduce(
     return convert(totals, op.dtype).reshape(op.shape)
 
 
-def _product_of_others(segments: _Segments, initial: float | None) -> Array:
+def _product_of_others(segments: _Segments, initial: Array | None) -> Array:
     """Without dividing by a zero or a NaN."""
     is_zero, is_nan = segments.data == 0, jnp.isnan(segments.data)
     plain = jnp.where(is_zero | is_nan, 1, segments.data)
@@ -74,7 +74,7 @@ def _product_of_others(segments: _Segments, initial: float | None) -> Array:
     return jnp.where(segments.spread(segments.tally(is_nan)) > is_nan, jnp.nan, others)
 
 
-@lowers("_segment_reduce_backward", needs_real_data=True)
+@lowers("_segment_reduce_backward", needs_real_data=True, runtime=["initial"])
 def segment_reduce_backward(
     op: Op,
     grad: Array,
@@ -84,7 +84,7 @@ def segment_reduce_backward(
     lengths: Array | None,
     offsets: Array | None,
     _axis: int,
-    initial: float | None,
+    initial: Array | None,
 ) -> Array:
     segments = _Segments(data, lengths, offsets)
     grad = segments.spread(grad)

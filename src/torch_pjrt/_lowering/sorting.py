@@ -44,8 +44,8 @@ def _picked(op: Op, x: Array, axis: int, rank_of: Callable[[Array], Array | int]
     return [jnp.take_along_axis(each, rank, axis).reshape(op.shape) for each in (values, order)[: len(op.results)]]
 
 
-@lowers("kthvalue")
-def kthvalue(op: Op, x: Array, k: int, dim: int, _keepdim: bool) -> list[Array]:
+@lowers("kthvalue", runtime=["k"], shape_from_numbers=True)
+def kthvalue(op: Op, x: Array, k: Array, dim: int, _keepdim: bool) -> list[Array]:
     return _picked(op, *along(x, dim), lambda values: k - 1)
 
 

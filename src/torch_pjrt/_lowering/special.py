@@ -8,7 +8,11 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy import special
 
+from torch_pjrt._lowering.context import Op
+from torch_pjrt._lowering.dtypes import convert, widen
+from torch_pjrt._lowering.numbers import Number, by_value
 from torch_pjrt._lowering.pointwise import pointwise
+from torch_pjrt._lowering.table import lowers
 
 
 def log_add_exp(a: Array, b: Array) -> Array:
@@ -63,21 +67,30 @@ def _zeta(power: Array, start: Array) -> Array:
     return jnp.where(power == 1, np.inf, jnp.where(power < 1, np.nan, value))
 
 
-def _polygamma(order: int, x: Array) -> Array:
-    if order == 0:
-        return _digamma(x)
-    if order == 1:
-        is_reflected = x < 0.5
-        base = jnp.where(is_reflected, 1 - x, x)
-        value = jnp.where(base == np.inf, 0, lax.zeta(jnp.full_like(x, 2), base))
-        return jnp.where(is_reflected, (math.pi / lax.sin(math.pi * x)) ** 2 - value, value)
-    factorial = lax.exp(jnp.asarray(math.lgamma(order + 1), x.dtype))
-    return (factorial if order % 2 else -factorial) * _zeta(jnp.full_like(x, order + 1), x)
+def _trigamma(x: Array) -> Array:
+    is_reflected = x < 0.5
+    base = jnp.where(is_reflected, 1 - x, x)
+    value = jnp.where(base == np.inf, 0, lax.zeta(jnp.full_like(x, 2), base))
+    return jnp.where(is_reflected, (math.pi / lax.sin(math.pi * x)) ** 2 - value, value)
 
 
-def _multivariate_lgamma(x: Array, count: int) -> Array:
-    terms = lax.lgamma(x[..., None] - jnp.arange(count, dtype=x.dtype) / 2)
-    return terms.sum(-1) + count * (count - 1) * math.log(math.pi) / 4
+@lowers("polygamma", constant=["n"])
+def polygamma(op: Op, order: Number, x: Array) -> Array:
+    x = widen(x, op.dtype)
+
+    def general() -> Array:
+        factorial = lax.exp(convert(lax.lgamma(convert(order + 1, np.dtype(np.float64))), x.dtype))
+        return jnp.where(order % 2, factorial, -factorial) * _zeta(convert(order + 1, x.dtype), x)
+
+    return convert(by_value(order, {0: lambda: _digamma(x), 1: lambda: _trigamma(x)}, general), op.dtype)
+
+
+@lowers("mvlgamma", runtime=["p"])
+def multivariate_lgamma(op: Op, x: Array, count: Array) -> Array:
+    x = widen(x, op.dtype)
+    start = jnp.full_like(x, count * (count - 1) * math.log(math.pi) / 4)
+    total = lax.fori_loop(0, count, lambda i, total: total + lax.lgamma(x - convert(i, x.dtype) / 2), start)
+    return convert(total, op.dtype)
 
 
 def _incomplete_gamma(function: Callable[[Array, Array], Array], at_zero: int) -> Callable[[Array, Array], Array]:
@@ -129,9 +142,7 @@ pointwise("logit_backward", _logit_backward, runtime=["eps"])
 pointwise("special_entr", _entropy)
 pointwise("sinc", lambda x: jnp.where(x == 0, 1, lax.sin(math.pi * x) / (math.pi * x)))
 pointwise("lgamma", lax.lgamma)
-pointwise("mvlgamma", _multivariate_lgamma)
 pointwise("digamma", _digamma)
-pointwise("polygamma", _polygamma)
 pointwise("special_zeta", _zeta)
 pointwise("igamma", _incomplete_gamma(lax.igamma, at_zero=0))
 pointwise("igammac", _incomplete_gamma(lax.igammac, at_zero=1))

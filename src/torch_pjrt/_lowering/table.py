@@ -26,7 +26,8 @@ class Lowering:
     also_writes: Callable[[Mapping[str, Any]], Sequence[str]] = lambda arguments: ()
     # Neither zeros nor ones are valid input, so the plan comes from fake tensors, not the CPU's kernel.
     needs_real_data: bool = False
-    # Its runtime numbers decide its results' shapes, so that each new value has to be planned.
+    # Each new value of its run-time numbers is planned, though they share a program. For numbers that decide
+    # a result's shape, or that torch checks against each other or against a size.
     shape_from_numbers: bool = False
     # It gets lists of one tensor, and is applied to each element of the real lists.
     foreach: bool = False
