@@ -2,11 +2,12 @@
 
 import argparse
 import sys
+from dataclasses import fields, replace
 from pathlib import Path
 
 sys.path[0] = str(Path(__file__).parents[1])
 
-from opinfo import page, suite  # noqa: E402
+from opinfo import journal, page, suite  # noqa: E402
 
 
 def main():
@@ -19,23 +20,36 @@ def main():
     parser.add_argument("--samples", type=int, default=suite.Selection.samples, help="for each job")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--as-if-large", action="store_true", help="plan calls as those on large tensors are")
+    parser.add_argument("--jobs", "-j", type=int, default=1, help="how many worker processes")
+    parser.add_argument("--results", type=Path, help="a file that keeps results; the jobs in it are not run again")
+    parser.add_argument("--rerun", choices=["surprising", "all"], help="but run these of them again")
+    parser.add_argument("--programs", type=Path, help="a folder that keeps compiled programs for later sweeps")
     parser.add_argument("--write-docs", action="store_true", help="rewrite the tables in docs/operators.md")
     parser.add_argument("--verbose", "-v", action="store_true", help="also list fallbacks and expected failures")
-    options = vars(parser.parse_args())
-    write_docs, verbose = options.pop("write_docs"), options.pop("verbose")
-    if write_docs and (options["match"] or options["every"] > 1):
-        parser.error("--write-docs needs every entry")
+    options = parser.parse_args()
+    selection = suite.Selection(**{field.name: getattr(options, field.name) for field in fields(suite.Selection)})
+    if options.write_docs and selection != suite.Selection():
+        parser.error("--write-docs needs every job, with the default settings")
 
+    known = {
+        result
+        for result in journal.read(options.results, selection)
+        if not (options.rerun == "all" or (options.rerun == "surprising" and result.is_surprising))
+    }
     results = []
-    for result in suite.results(suite.Selection(**options)):
+    for result in suite.results(selection, options.jobs, known, options.programs):
         results.append(result)
-        if result.is_surprising or (verbose and result.verdict in ("fallback", "failed")):
-            note = " (but it is listed in expected.py)" if result.is_surprising and result.excuse else ""
+        if options.results and result not in known:
+            journal.append(options.results, selection, result)
+        if result.is_surprising or (options.verbose and result.verdict in ("fallback", "failed")):
+            is_listed = result.listed_in(suite.FAILURES + suite.FALLBACKS)
+            note = " (expected.py lists something else)" if result.is_surprising and is_listed else ""
             print(f"{str(result)[:600]}{note}", flush=True)
-    print(page.summary(results))
-    if write_docs:
-        page.write(results)
-    return int(not results or any(result.is_surprising for result in results))
+    surprises, seconds = sum(result.is_surprising for result in results), sum(result.cpu_seconds for result in results)
+    print(f"{page.summary(results)}\n\n{len(results)} jobs, {surprises} surprising, {seconds:.0f} CPU-seconds")
+    if options.write_docs:
+        page.write(results, journal.read(options.results, replace(selection, as_if_large=True)))
+    return int(not results or surprises > 0)
 
 
 sys.exit(main())

@@ -1,5 +1,6 @@
 """What is asked of one OpInfo entry. Each check raises if the device differs from the CPU."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -7,71 +8,23 @@ import random
 import re
 
 import torch
-from opinfo import cuda, edges
-from torch.testing._internal.common_methods_invocations import (
-    foreach_binary_op_db,
-    foreach_other_op_db,
-    foreach_pointwise_op_db,
-    foreach_reduce_op_db,
-    foreach_unary_op_db,
-    op_db,
-)
+from opinfo import agreement, cuda, database, distributions, spectra
+from opinfo.database import tensors_in
 from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils import _pytree as pytree
 
 import torch_pjrt
 
-TOLERANCES = {torch.float64: 1e-7, torch.complex128: 1e-7, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-FLOAT32_TOLERANCE = 1e-4
-WIDER = {torch.float16: torch.float64, torch.bfloat16: torch.float64, torch.float32: torch.float64}
-WIDER[torch.complex64] = torch.complex128
-RANDOM = re.compile(
-    r"empty|^rand|dropout|rrelu|fractional_max|_lowrank|multi_head_attention|^resize_"
-    r"|^(bernoulli|cauchy|exponential|geometric|log_normal|multinomial|normal|uniform)\b"
-)
-UP_TO_PHASE = re.compile(r"^(linalg\.)?(svd|eig|eigh)$")
+UNINITIALIZED = re.compile(r"^(new_)?empty")
 ANY_INDEX_OF_A_TIE = {"topk": 1, "kthvalue": 1, "mode": 0}  # and where `dim` is among the sample's arguments
-NOT_FOR_THIS_DEVICE = re.compile(r"jiterator|_(flash|efficient)_attention_forward")
-READS_OUTSIDE_ITS_INPUT = re.compile(r"partial_views")
+WITH_STRIDES = {"values", "strided", "channels_last"}
 
 
 class NothingToCheck(Exception):
-    """The CPU runs none of the entry's samples."""
+    """The entry has no sample that suits the check and that the CPU runs."""
 
 
-def name_of(entry):
-    return f"{entry.name}.{entry.variant_test_name}".rstrip(".")
-
-
-@functools.cache
-def entries():
-    foreach = foreach_unary_op_db + foreach_binary_op_db + foreach_pointwise_op_db
-    named = {name_of(entry): entry for entry in op_db + foreach + foreach_reduce_op_db + foreach_other_op_db}
-    return {
-        name: entry
-        for name, entry in named.items()
-        if not NOT_FOR_THIS_DEVICE.search(name) and not READS_OUTSIDE_ITS_INPUT.search(name)
-    }
-
-
-def applies(entry, check, dtype):
-    name = name_of(entry)
-    if check.startswith("cuda"):
-        return cuda.applies(entry, check, dtype) and not (check == "cuda_gradients" and RANDOM.search(name))
-    if check == "gradients":
-        differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
-        return differentiable and not RANDOM.search(name) and not UP_TO_PHASE.search(name)
-    has_form = {
-        "in_place": entry.inplace_variant is not None,
-        "out": entry.supports_out and not name.startswith("_foreach"),
-        "edges": edges.has_edges(entry, name) and not RANDOM.search(name),
-        "errors": entry.error_inputs_func is not None,
-        "strided": "as_strided" not in name,  # whose meaning depends on the layout
-    }
-    return has_form.get(check, True) and dtype in entry.supported_dtypes("cpu")
-
-
-def _moved(entry, sample, device, layout=torch.clone):
+def _moved(entry, sample, device, layout):
     def move(value):
         if not isinstance(value, torch.Tensor):
             return device if isinstance(value, str | torch.device) and str(value) == "cpu" else value
@@ -84,31 +37,48 @@ def _moved(entry, sample, device, layout=torch.clone):
     return [first, *rest], keywords
 
 
-def _tensors(tree):
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
 def _with_gaps(tensor):
     """The same values, with the dimensions in reverse order in memory, gaps between them, and an offset."""
     reverse = list(range(tensor.ndim))[::-1]
     return tensor.new_zeros(*tensor.shape[::-1], 2)[..., 1].permute(reverse).copy_(tensor)
 
 
+def _channels_last(tensor):
+    return tensor.clone(memory_format=database.CHANNELS_LAST.get(tensor.ndim, torch.preserve_format))
+
+
+def _determined(entry, results):
+    """What torch promises about the results, where that is less than their values."""
+    if UNINITIALIZED.search(entry.name):
+        determined = ()
+    elif entry.name in spectra.INVARIANTS:
+        determined = spectra.invariants(entry.name, results)
+    else:
+        return results
+    return [f"{x.dtype}{list(x.shape)}" for x in tensors_in(results)], determined
+
+
 def values(entry, arguments, keywords, sample):
     result = entry.op(*arguments, **keywords)
-    if entry.name not in ANY_INDEX_OF_A_TIE:
+    if entry.name in ANY_INDEX_OF_A_TIE:
+        x, (found, indices) = arguments[0], result
+        dim = (*sample.args[ANY_INDEX_OF_A_TIE[entry.name] :], keywords.get("dim", -1))[0]
+        return found, x.gather(dim, indices if indices.ndim == x.ndim else indices.unsqueeze(dim))
+    determined = _determined(entry, result)
+    if determined is result:
         return result
-    x, (found, indices) = arguments[0], result
-    dim = (*sample.args[ANY_INDEX_OF_A_TIE[entry.name] :], keywords.get("dim", -1))[0]
-    return found, x.gather(dim, indices if indices.ndim == x.ndim else indices.unsqueeze(dim))
+    return determined, [f"strides {agreement.strides_of(x)}" for x in tensors_in(result)]
 
 
 def gradients(entry, arguments, keywords, sample):
-    results = _tensors(sample.output_process_fn_grad(entry.op(*arguments, **keywords)))
-    heads = [result for result in results if result.requires_grad]
-    sources = [tensor for tensor in _tensors((arguments, keywords)) if tensor.requires_grad]
+    results = entry.op(*arguments, **keywords)
+    is_spectral = entry.name in spectra.INVARIANTS
+    results = _determined(entry, results) if is_spectral else sample.output_process_fn_grad(results)
+    heads = [result for result in tensors_in(results) if result.requires_grad]
+    sources = [tensor for tensor in tensors_in((arguments, keywords)) if tensor.requires_grad]
     weights = [torch.linspace(0.5, 1.5, head.numel()).view(head.shape).to(head) for head in heads]
-    return torch.autograd.grad(heads, sources, weights, allow_unused=True) if heads else []
+    found = torch.autograd.grad(heads, sources, weights, allow_unused=True) if heads else []
+    return (found, heads) if database.may_draw(entry) else found  # a gradient must come from its result's draw
 
 
 def in_place(entry, arguments, keywords, _sample):
@@ -117,92 +87,111 @@ def in_place(entry, arguments, keywords, _sample):
 
 
 def out(entry, arguments, keywords, sample):
-    on_cpu = _moved(entry, sample, "cpu")
-    device = next((tensor.device for tensor in _tensors(arguments)), keywords.get("device", "cpu"))
+    on_cpu = _moved(entry, sample, "cpu", torch.clone)
+    device = next((tensor.device for tensor in tensors_in(arguments)), keywords.get("device", "cpu"))
     like = entry.op(*on_cpu[0], **on_cpu[1])
-    targets = [torch.ones_like(tensor, device=device) for tensor in _tensors(like)]
+    targets = [torch.ones_like(tensor, device=device) for tensor in tensors_in(like)]
     targets = [_with_gaps(t) if t.is_xla else t for t in targets]  # several CPU kernels mishandle a strided one
     entry.op(*arguments, **keywords, out=targets[0] if isinstance(like, torch.Tensor) else tuple(targets))
-    return targets
+    return _determined(entry, targets)
 
 
-FORMS = {"gradients": gradients, "in_place": in_place, "out": out}
+FORMS = {"gradients": gradients, "cuda_gradients": gradients, "in_place": in_place, "out": out}
+LAYOUTS = {"strided": _with_gaps, "channels_last": _channels_last}
 
 
-def _assert_same(name, found, wanted, exact_answer):
-    if not isinstance(wanted, torch.Tensor):
-        assert found == wanted or (found != found and wanted != wanted), f"{found!r}, expected {wanted!r}"
-        return
-    found, wanted = found.detach().cpu(), wanted.detach()
-    assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), f"{found.dtype}{list(found.shape)}"
-    if RANDOM.search(name):
-        return
-    if UP_TO_PHASE.search(name):
-        found, wanted = found.abs(), wanted.abs()
-    if wanted.is_floating_point() and wanted.itemsize == 1:  # torch compares float8 only bit by bit
-        found, wanted = found.float(), wanted.float()
-    is_inexact = wanted.is_floating_point() or wanted.is_complex()
-    tolerance = TOLERANCES.get(wanted.dtype, FLOAT32_TOLERANCE) if is_inexact else 0
+class Comparison:
+    """One job that compares results. Whether a sample is random is told by the CPU's use of its generator."""
+
+    def __init__(self, entry, check, dtype):
+        self.entry, self.check, self.dtype = entry, check, dtype
+        self.reference = copy.copy(entry)
+        if check.startswith("cuda"):
+            self.reference.op = cuda.on_the_cpu(entry.op, dtype)
+
+    def run(self, count, seed):
+        """Returns how the results were judged: as "exact" values, as "random" ones, or as "uninitialized"."""
+        exact, drawn = self._choose(count, seed)
+        if not exact and not drawn:
+            raise NothingToCheck
+        found = [self._call(sample, "xla") for sample, _ in exact]  # nothing is read yet, so they compile together
+        for (sample, wanted), results in zip(exact, found):
+            with _naming(sample):
+                self._compare_values(sample, results, wanted)
+        for sample, wanted in drawn:
+            with _naming(sample):
+                self._compare_distributions(sample, wanted)
+        return "random" if drawn else "uninitialized" if UNINITIALIZED.search(self.entry.name) else "exact"
+
+    def _call(self, sample, device, layout=None):
+        entry = self.reference if device == "cpu" else self.entry
+        arguments, keywords = _moved(entry, sample, device, layout or LAYOUTS.get(self.check, torch.clone))
+        return pytree.tree_leaves(FORMS.get(self.check, values)(entry, arguments, keywords, sample))
+
+    def _choose(self, count, seed):
+        """The samples to compare by value and those to compare by distribution, each with the CPU's results."""
+        is_spectral = self.entry.name in spectra.INVARIANTS
+        wants_draws = database.may_draw(self.entry) and not is_spectral
+        groups = collections.defaultdict(list)
+        for sample in database.samples(self.entry, self.check, self.dtype, seed):
+            state = torch.get_rng_state()
+            try:
+                wanted = self._call(sample, "cpu")
+            except Exception:
+                continue
+            # The low-rank decompositions draw, but their samples' ranks are low enough to be found exactly.
+            drew = not is_spectral and not torch.equal(state, torch.get_rng_state())
+            is_empty = not any(tensor.numel() for tensor in tensors_in(sample.input if is_spectral else wanted))
+            group = "empty" if is_empty and (is_spectral or wants_draws) else "drawn" if drew else "exact"
+            groups[group].append((sample, wanted))
+            if len(groups["exact"]) == count and not wants_draws:
+                break
+        random.Random(f"{self.check} {self.dtype} {seed}").shuffle(groups["drawn"])  # each run takes others
+        if self.check == "distribution":
+            return [], groups["drawn"][: 2 * count]
+        drawn = [] if self.check == "edges" else groups["drawn"][: (count + 1) // 2]
+        return groups["exact"][:count] + groups["empty"][:1], drawn
+
+    def _compare_forms(self, found, wanted):
+        assert len(found) == len(wanted), f"{len(found)} results, expected {len(wanted)}"
+        for pair in zip(found, wanted):
+            agreement.assert_same_form(*pair, with_strides=self.check in WITH_STRIDES)
+
+    def _compare_values(self, sample, found, wanted):
+        def exact_answer(position):
+            with contextlib.suppress(Exception):
+                return self._call(sample, "cpu", lambda x: x.to(agreement.WIDER.get(x.dtype, x.dtype)))[position]
+
+        self._compare_forms(found, wanted)
+        for position, (ours, theirs) in enumerate(zip(found, wanted)):
+            if isinstance(theirs, torch.Tensor):
+                agreement.assert_same_values(ours, theirs, functools.partial(exact_answer, position))
+
+    def _compare_distributions(self, sample, wanted):
+        def draw(device):
+            results = self._call(sample, device)
+            return results, [tensor.detach().cpu() for tensor in tensors_in(results)]
+
+        def stacked(draws):
+            return [torch.stack(each) for each in zip(*(tensors for _, tensors in draws))]
+
+        elements = max(tensor.numel() for tensor in tensors_in(wanted))
+        numbers, most_repeats = (16384, 512) if self.check == "distribution" else (2048, 128)
+        repeats = min(max(numbers // elements, 64), most_repeats)
+        on_device = [draw("xla") for _ in range(repeats)]
+        self._compare_forms(on_device[0][0], wanted)
+        ours, theirs = stacked(on_device), stacked([draw("cpu") for _ in range(repeats)])
+        if not self.check.endswith("gradients"):
+            distributions.assert_in_support(self.entry.name, sample, ours[0])
+        distributions.assert_same(ours, theirs, [agreement.tolerance_of(draws.dtype) for draws in theirs])
+
+
+@contextlib.contextmanager
+def _naming(sample):
     try:
-        torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
-    except AssertionError:
-        if wanted.dtype not in WIDER or not _is_as_accurate(found, wanted, exact_answer(), tolerance):
-            raise
-
-
-def _is_as_accurate(found, wanted, exact, tolerance):
-    """In an ill-conditioned sample the CPU's answer is off too, so both are measured against 64 bits."""
-    if exact is None or not torch.equal(found.isfinite(), wanted.isfinite()):
-        return False
-    finite = wanted.isfinite()
-    if not torch.equal(found[~finite].nan_to_num(), wanted[~finite].nan_to_num()):
-        return False
-    exact = exact.detach()[finite]
-    allowed = 4 * (wanted[finite] - exact).abs().max() + tolerance * (1 + exact.abs())
-    return bool(((found[finite] - exact).abs() <= allowed).all())
-
-
-def compare(entry, check, dtype, count, seed):
-    reference = copy.copy(entry)
-    if check.startswith("cuda"):
-        reference.op, check = cuda.on_the_cpu(entry.op, dtype), check.removeprefix("cuda_")
-
-    def run(sample, device, layout=_with_gaps if check == "strided" else torch.clone):
-        form, called = FORMS.get(check, values), reference if device == "cpu" else entry
-        return pytree.tree_leaves(form(called, *_moved(entry, sample, device, layout), sample))
-
-    def exact_answer(sample, position):
-        try:
-            return run(sample, "cpu", lambda tensor: tensor.to(WIDER.get(tensor.dtype, tensor.dtype)))[position]
-        except Exception:
-            return None
-
-    set_rng_seed(seed)
-    # Not by `sample_inputs`, which takes longer to inspect the stack than we take to compile.
-    samples = list(entry.sample_inputs_func(entry, "cpu", dtype, check == "gradients"))
-    random.Random(seed).shuffle(samples)
-    runs = []
-    for sample in samples:
-        if len(runs) == count:
-            break
-        if sample.kwargs.get("dropout_p") or (check == "in_place" and sample.broadcasts_input):
-            continue
-        if check == "edges" and isinstance(sample.input, torch.Tensor):
-            sample = edges.with_edges(entry, sample)
-        try:
-            wanted = run(sample, "cpu")
-        except Exception:
-            continue
-        runs.append((sample, run(sample, "xla"), wanted))  # nothing is read yet, so they compile together
-    if not runs:
-        raise NothingToCheck
-    for sample, found, wanted in runs:
-        try:
-            assert len(found) == len(wanted), f"{len(found)} results, expected {len(wanted)}"
-            for position, pair in enumerate(zip(found, wanted)):
-                _assert_same(name_of(entry), *pair, functools.partial(exact_answer, sample, position))
-        except AssertionError as error:
-            raise AssertionError(f"{error} for {sample.summary()}") from None
+        yield
+    except AssertionError as error:
+        raise AssertionError(f"{error} for {sample.summary()}") from None
 
 
 def _error_of(entry, sample, device):
@@ -218,7 +207,7 @@ def _error_of(entry, sample, device):
     copies = {}
     first, rest, keywords = pytree.tree_map(keep_layout, (sample.input, sample.args, sample.kwargs))
     try:
-        for tensor in _tensors(entry.op(first, *rest, **keywords)):
+        for tensor in tensors_in(entry.op(first, *rest, **keywords)):
             tensor.cpu()  # an error that depends on values is due by the next read
     except Exception as error:
         return error
@@ -240,19 +229,20 @@ def compare_errors(entry, seed):
 
 
 def verdict(entry, check, dtype, count, seed):
-    """One of "native", "fallback" and "skipped", or "failed", and the ops that fell back or the error."""
+    """The fields of a suite.Result that say how the job went."""
     torch_pjrt.reset_metrics()
+    kind = "exact"
     try:
         if check == "errors":
             compare_errors(entry, seed)
         else:
-            compare(entry, check, dtype, count, seed)
+            kind = Comparison(entry, check, dtype).run(count, seed)
         torch_pjrt.sync(wait=True)
     except NothingToCheck:
-        return "skipped", ""
+        return {"verdict": "skipped"}
     except Exception as error:
         with contextlib.suppress(Exception):  # or the next entry would get this one's pending errors
             torch_pjrt.sync(wait=True)
-        return "failed", f"{type(error).__name__}: {' '.join(str(error).split())}"
-    fallbacks = torch_pjrt.metrics().fallbacks
-    return "fallback" if fallbacks else "native", " ".join(fallbacks)
+        return {"verdict": "failed", "detail": f"{type(error).__name__}: {' '.join(str(error).split())}"}
+    fallbacks = sorted(torch_pjrt.metrics().fallbacks)
+    return {"verdict": "fallback" if fallbacks else "native", "detail": " ".join(fallbacks), "kind": kind}

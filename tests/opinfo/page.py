@@ -4,22 +4,40 @@ import collections
 import textwrap
 from pathlib import Path
 
+from opinfo.expected import FALLBACKS
+from opinfo.suite import RUNS
+
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 MARKER = "<!-- Written by `python tests/opinfo --write-docs` from here on. -->"
+COLUMNS = ["Native", "Native, random", "Native, uninitialized", "Fallback", "Failing"]
+LEGEND = """\
+"Native" entries have all their values compared. The next two columns are counted apart: a random entry has a sample
+that is compared by its distribution, and an uninitialized result has only a layout to compare."""
 
 
 def _run(result):
     return result.dtype if result.check == "values" else result.check.replace("_", "-")
 
 
+def _column(result):
+    if result.verdict == "native":
+        return "Native" if result.kind == "exact" else f"Native, {result.kind}"
+    return "Fallback" if result.verdict == "fallback" else "Failing"
+
+
+def _checked(results):
+    checked = [result for result in results if result.verdict != "skipped"]
+    return sorted(checked, key=lambda result: RUNS.index((result.check, result.dtype)))
+
+
 def summary(results):
     tallies = collections.defaultdict(collections.Counter)
-    for result in results:
-        tallies[f"{result.check.replace('_', '-')}, {result.dtype}"][result.verdict] += 1
-    rows = ["| Check | Entries | Native | Fallback | Failing |", "|---|---|---|---|---|"]
+    for result in _checked(results):
+        dtype = "dtypes that the CPU lacks" if result.check.startswith("cuda") else result.dtype
+        tallies[f"{result.check.replace('_', '-')}, {dtype}"][_column(result)] += 1
+    rows = [f"| Check | Jobs | {' | '.join(COLUMNS)} |", "|---|---|" + "---|" * len(COLUMNS)]
     for run, tally in tallies.items():
-        counts = [tally[verdict] for verdict in ("native", "fallback", "failed")]
-        rows.append(f"| {run} | {sum(counts)} | {' | '.join(map(str, counts))} |")
+        rows.append(f"| {run} | {tally.total()} | {' | '.join(str(tally[column]) for column in COLUMNS)} |")
     return "\n".join(rows)
 
 
@@ -33,16 +51,28 @@ def _table(results, heading, describe):
     return "\n".join([f"| Entry | Where | {heading} |", "|---|---|---|", *rows])
 
 
-def write(results):
-    results = [result for result in results if result.verdict != "skipped"]
-    failed = [result for result in results if result.verdict == "failed"]
-    fallen = [result for result in results if result.verdict == "fallback" and result.check != "errors"]
-    native = sorted({result.name for result in results} - {result.name for result in failed + fallen})
+def _fallbacks(result):
+    reasons = result.listed_in(FALLBACKS)
+    return " ".join(f"`{op}`: {reasons.get(op, 'Not yet explained.')}" for op in result.detail.split())
+
+
+def _names(names):
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 120)
+
+
+def write(results, as_if_large):
+    results = _checked(results)
+    failed, fallen = ([result for result in results if _column(result) == column] for column in ("Failing", "Fallback"))
+    native = {result.name for result in results} - {result.name for result in failed + fallen}
+    random, uninitialized = ({r.name for r in results if r.kind == kind} for kind in ("random", "uninitialized"))
     sections = {
-        "Coverage": summary(results),
+        "Coverage": f"{LEGEND}\n\n{summary(results)}",
+        "Coverage with every call planned as if its tensors were large": as_if_large and summary(as_if_large),
         "Unsupported, or different from the CPU": _table(failed, "Why", lambda r: r.excuse or "Not yet explained."),
-        "Fallback": _table(fallen, "On the CPU", lambda r: ", ".join(f"`{op}`" for op in r.detail.split())),
-        "Native": textwrap.fill(", ".join(f"`{name}`" for name in native), 120),
+        "Fallback": _table(fallen, "On the CPU", _fallbacks),
+        "Native": _names(native - random - uninitialized),
+        "Native, random": _names(native & random),
+        "Native, uninitialized": _names(native & uninitialized),
     }
-    written = "".join(f"\n\n## {title}\n\n{text}" for title, text in sections.items())
+    written = "".join(f"\n\n## {title}\n\n{text}" for title, text in sections.items() if text)
     PAGE.write_text(f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}{written}\n")

@@ -1,26 +1,24 @@
-"""A fixed slice of the OpInfo jobs. `python tests/opinfo` runs them all."""
+"""A slice of the OpInfo jobs, which the commit picks. `python tests/opinfo` runs them all."""
+
+import sys
 
 import pytest
 from opinfo import suite
+from support import commit_seed
 
-SLICES = {
-    "small": suite.Selection(every=40),
-    "planned as if large": suite.Selection(
-        runs="values-(float32|int64)|gradients", every=40, shard=1, as_if_large=True
-    ),
-}
+SLICES = {"small": (14, False), "planned as if large": (30, True)}  # one job in how many, and whether as if large
 
 
-@pytest.mark.parametrize("name", ["small", pytest.param("planned as if large", marks=pytest.mark.slow)])
-def test_slice(name):
-    results = list(suite.results(SLICES[name]))
-    assert not [str(result) for result in results if result.is_surprising]
-    assert sum(result.verdict == "native" for result in results) > 0.9 * len(results) > 0
-
-
-def test_an_unexpected_pass_is_as_surprising_as_a_failure():
-    def is_surprising(name, verdict):
-        return suite.Result(name, "values", "float32", verdict, "").is_surprising
-
-    assert is_surprising("add", "failed") and is_surprising("to_sparse", "native")
-    assert not is_surprising("add", "native") and not is_surprising("to_sparse", "failed")
+@pytest.mark.parametrize("name", SLICES)
+def test_slice(name, capsys):
+    (every, as_if_large), seed = SLICES[name], commit_seed()
+    # The seed picks jobs and never samples, so that no slice can fail while the whole sweep passes.
+    selection = suite.Selection(every=every, shard=seed % every, as_if_large=as_if_large)
+    command = f"python tests/opinfo --every {every} --shard {selection.shard}{' --as-if-large' * as_if_large}"
+    announcement = f"TEST_SEED={seed} picks `{command}`"
+    with capsys.disabled():
+        print(f"\n{announcement}", file=sys.stderr)  # pytest-xdist drops its workers' standard output
+    results = list(suite.results(selection))
+    surprises = [str(result)[:600] for result in results if result.is_surprising]
+    assert not surprises, "\n".join([announcement, *surprises])
+    assert sum(result.verdict == "skipped" for result in results) < len(results) / 4

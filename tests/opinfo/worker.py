@@ -1,4 +1,4 @@
-"""Runs the jobs that a Selection names, in a process that may crash, and prints a line for each."""
+"""Lists the jobs that a Selection names, then runs each job that it reads, in a process that may crash."""
 
 import faulthandler
 import gc
@@ -6,45 +6,48 @@ import json
 import os
 import re
 import sys
+import time
 import warnings
 import zlib
 
-import torch
-from opinfo import checks
-from opinfo.suite import RUNS, SECONDS_FOR_A_JOB, Selection
+gc.set_threshold(100_000)  # by default, collections take a sixth of the time of importing and tracing
 
-from torch_pjrt._trace import probe
+import torch  # noqa: E402
+from opinfo import checks, database  # noqa: E402
+from opinfo.suite import RUNS, SECONDS_FOR_A_JOB, Selection  # noqa: E402
+
+from torch_pjrt._trace import probe  # noqa: E402
 
 
 def jobs(selection):
     for check, dtype in RUNS:
         if not re.search(selection.runs, f"{check}-{dtype}"):
             continue
-        for name, entry in checks.entries().items():
+        for name, entry in database.entries().items():
             # By a hash, so that a slice stays the same when torch adds entries.
             is_in_slice = zlib.crc32(f"{name} {check} {dtype}".encode()) % selection.every == selection.shard
-            if is_in_slice and re.search(selection.match, name) and checks.applies(entry, check, getattr(torch, dtype)):
+            is_chosen = is_in_slice and re.search(selection.match, name)
+            if is_chosen and database.applies(entry, check, getattr(torch, dtype)):
                 yield name, check, dtype
 
 
-def main(selection, start):
+def main(selection):
     channel = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # LAPACK prints its complaints
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    gc.freeze()
     if selection.as_if_large:
+        assert probe.LARGEST_DUMMY, "setting a name that the product does not read would test nothing"
         probe.LARGEST_DUMMY = 0
-    todo = list(jobs(selection))
-    print(json.dumps(todo), file=channel)
-    for name, check, dtype in todo[start:]:
+    print(json.dumps(list(jobs(selection))), file=channel)
+    for name, check, dtype in map(json.loads, sys.stdin):
+        gc.freeze()  # or each collection walks through all the programs so far
         faulthandler.dump_traceback_later(SECONDS_FOR_A_JOB, exit=True)
-        verdict = checks.verdict(
-            checks.entries()[name], check, getattr(torch, dtype), selection.samples, selection.seed
-        )
-        print(json.dumps(verdict), file=channel)
-    faulthandler.cancel_dump_traceback_later()
+        start, entry = time.process_time(), database.entries()[name]
+        verdict = checks.verdict(entry, check, getattr(torch, dtype), selection.samples, selection.seed)
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps({**verdict, "cpu_seconds": round(time.process_time() - start, 3)}), file=channel)
 
 
 if __name__ == "__main__":
-    main(Selection(**json.loads(sys.argv[1])), int(sys.argv[2]))
+    main(Selection(**json.loads(sys.argv[1])))

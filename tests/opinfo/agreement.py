@@ -1,0 +1,56 @@
+"""When a result on the device counts as equal to the CPU's."""
+
+import torch
+
+TOLERANCES = {torch.float64: 1e-7, torch.complex128: 1e-7, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+FLOAT32_TOLERANCE = 1e-4
+WIDER = {torch.float16: torch.float64, torch.bfloat16: torch.float64, torch.float32: torch.float64}
+WIDER[torch.complex64] = torch.complex128
+
+
+def tolerance_of(dtype):
+    return TOLERANCES.get(dtype, FLOAT32_TOLERANCE) if dtype.is_floating_point or dtype.is_complex else 0
+
+
+def strides_of(tensor):
+    """Those that mean something: a step along a dimension of size 1, or in an empty tensor, is never taken."""
+    return [stride if size > 1 and tensor.numel() else None for size, stride in zip(tensor.shape, tensor.stride())]
+
+
+def _is_dense(tensor):
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def assert_same_form(found, wanted, with_strides):
+    if not isinstance(wanted, torch.Tensor):
+        assert found == wanted or (found != found and wanted != wanted), f"{found!r}, expected {wanted!r}"
+        return
+    ours, theirs = (f"{tensor.dtype}{list(tensor.shape)}" for tensor in (found, wanted))
+    assert ours == theirs, f"{ours}, expected {theirs}"
+    # A CPU kernel may return part of its workspace, where the device's new tensors have no gaps or overlaps.
+    if with_strides and wanted.layout == torch.strided and strides_of(found) != strides_of(wanted):
+        assert _is_dense(found) and not _is_dense(wanted), f"strides {found.stride()}, expected {wanted.stride()}"
+
+
+def assert_same_values(found, wanted, exact_answer):
+    found, wanted = found.detach().cpu(), wanted.detach()
+    if wanted.is_floating_point() and wanted.itemsize == 1:  # torch compares float8 only bit by bit
+        found, wanted = found.float(), wanted.float()
+    tolerance = tolerance_of(wanted.dtype)
+    try:
+        torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
+    except AssertionError:
+        if wanted.dtype not in WIDER or not _is_as_accurate(found, wanted, exact_answer(), tolerance):
+            raise
+
+
+def _is_as_accurate(found, wanted, exact, tolerance):
+    """In an ill-conditioned sample the CPU's answer is off too, so both are measured against 64 bits."""
+    if exact is None or not torch.equal(found.isfinite(), wanted.isfinite()):
+        return False
+    finite = wanted.isfinite()
+    if not torch.equal(found[~finite].nan_to_num(), wanted[~finite].nan_to_num()):
+        return False
+    exact = exact.detach()[finite]
+    allowed = 4 * (wanted[finite] - exact).abs().max() + tolerance * (1 + exact.abs())
+    return bool(((found[finite] - exact).abs() <= allowed).all())
