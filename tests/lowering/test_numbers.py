@@ -12,13 +12,13 @@ from torch_pjrt._lowering.table import lowerings
 
 aten = torch.ops.aten
 # The arguments that are compiled in: for any op by their name, or as "op:name".
-DIMENSIONS = "axis dim dims"
+DIMENSIONS = "axis contraction_dim dim dims"
 SHAPES = """C HxW N bias_sizes bins col downscale_factor group groups input_size input_sizes last_dim_size length
     normalized_shape num_samples num_weights output_size pad repeats row size sizes steps upscale_factor window_length
     eye:m eye:n randperm:n topk:k tril_indices:offset triu_indices:offset"""
 WINDOWS = "dilation kernel_size output_padding padding stride scales scales_d scales_h scales_w unfold_backward:step"
-MODES = """compute_mode interpolation_mode mask_type mode normalization padding_mode reduction
-    multi_margin_loss:p multi_margin_loss_backward:p"""
+MODES = """compute_mode interpolation_mode mask_type mode normalization padding_mode recipe_a recipe_b reduction
+    swizzle_a swizzle_b multi_margin_loss:p multi_margin_loss_backward:p"""
 
 
 def compiled_in():

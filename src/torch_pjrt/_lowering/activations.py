@@ -16,7 +16,7 @@ from torch_pjrt._lowering.table import lowers
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
-def _gelu(x: Array, approximate: str) -> Array:
+def gelu(x: Array, approximate: str) -> Array:
     if approximate == "tanh":
         return 0.5 * x * (1 + lax.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x)))
     return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
@@ -67,7 +67,7 @@ pointwise("sigmoid", lax.logistic)
 pointwise("sigmoid_backward", lambda grad, y: grad * jnp.conj((1 - y) * y))
 pointwise("tanh_backward", lambda grad, y: grad * jnp.conj(1 - y * y))
 pointwise("silu", lambda x: x * lax.logistic(x))
-pointwise("gelu", _gelu)
+pointwise("gelu", gelu)
 pointwise("gelu_backward", _gelu_backward)
 pointwise("elu", _elu)
 pointwise("elu_backward", _elu_backward)

@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
+from torch_pjrt._lowering.activations import gelu
 from torch_pjrt._lowering.context import Op
-from torch_pjrt._lowering.dtypes import convert, opmath
+from torch_pjrt._lowering.dtypes import convert, opmath, widen
 from torch_pjrt._lowering.numbers import Number
 from torch_pjrt._lowering.table import lowers
 
@@ -24,9 +25,14 @@ def _scaled_sum(op: Op, bias: Array, total: Array, beta: Number, alpha: Number) 
     return convert(total if beta == 0 else total + bias, op.dtype)  # with a beta of 0, a NaN in the bias is ignored
 
 
-@lowers("mm bmm mv dot _int_mm")
-def matmul(op: Op, a: Array, b: Array) -> Array:
-    return convert(product(op, convert(a, op.dtype), convert(b, op.dtype)), op.dtype)
+@lowers("mm bmm mv dot mm.dtype bmm.dtype")
+def matmul(op: Op, a: Array, b: Array, _dtype: object = None) -> Array:
+    return convert(product(op, a, b), op.dtype)
+
+
+@lowers("_int_mm")
+def integer_matmul(op: Op, a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, preferred_element_type=op.dtype)
 
 
 @lowers("vdot")
@@ -37,6 +43,17 @@ def vdot(op: Op, a: Array, b: Array) -> Array:
 @lowers("addmm addmv baddbmm", constant=["beta", "alpha"])
 def add_product(op: Op, bias: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
     return _scaled_sum(op, bias, product(op, a, b), beta, alpha)
+
+
+@lowers("addmm.dtype baddbmm.dtype", constant=["beta", "alpha"])
+def add_wider_product(op: Op, bias: Array, a: Array, b: Array, _dtype: object, beta: Number, alpha: Number) -> Array:
+    return add_product(op, bias, a, b, beta, alpha)
+
+
+@lowers("_addmm_activation", constant=["beta", "alpha"])
+def activated_product(op: Op, bias: Array, a: Array, b: Array, beta: Number, alpha: Number, use_gelu: bool) -> Array:
+    total = widen(add_product(op, bias, a, b, beta, alpha))
+    return convert(gelu(total, "none") if use_gelu else jnp.maximum(total, 0), op.dtype)
 
 
 @lowers("addbmm", constant=["beta", "alpha"])

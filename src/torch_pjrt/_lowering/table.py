@@ -24,7 +24,7 @@ class Lowering:
     overwrites: bool = False
     # From the arguments by name, those that it writes although the schema does not say so.
     also_writes: Callable[[Mapping[str, Any]], Sequence[str]] = lambda arguments: ()
-    # Neither zeros nor ones are valid input, so the plan comes from fake tensors, not the CPU's kernel.
+    # Fake tensors plan it, not the CPU's kernel: neither zeros nor ones are valid input, or only CUDA takes it.
     needs_real_data: bool = False
     # Each new value of its run-time numbers is planned, though they share a program. For numbers that decide
     # a result's shape, or that torch checks against each other or against a size.
