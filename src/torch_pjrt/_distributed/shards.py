@@ -96,6 +96,8 @@ class Layout:
 @hidden_from_dynamo
 def layout(tensor: torch.Tensor) -> Layout:
     """How `tensor` lies on the devices. It runs the pending work, as XLA lays out what was not marked."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"layout: expected a tensor, got {type(tensor).__name__}")
     if not tensor.is_xla:
         raise ValueError(f"layout: expected a tensor on the xla device, got one on {tensor.device}")
     shape = tuple(tensor.shape)
