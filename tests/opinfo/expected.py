@@ -51,4 +51,5 @@ FAILURES = [
 # Entries, a pattern on runs, the op that runs on the CPU, and the reason.
 FALLBACKS = [
     ("chalf", "", "aten::copy_", "XLA has no complex32."),
+    ("masked_fill", "errors", "aten::masked_fill.Tensor", "The CPU says whether a complex value fits a real tensor."),
 ]
