@@ -6,7 +6,7 @@ import pytest
 from opinfo import suite
 from support import commit_seed
 
-SLICES = {"small": (14, False), "planned as if large": (30, True)}  # one job in how many, and whether as if large
+SLICES = {"small": (8, False), "planned as if large": (17, True)}  # one job in how many, and whether as if large
 
 
 @pytest.mark.parametrize("name", SLICES)
