@@ -11,7 +11,7 @@ from torch.testing._internal import common_methods_invocations as db
 from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils import _pytree as pytree
 
-ONLY_ON_CUDA = re.compile(r"jiterator|_(flash|efficient)_attention_forward|_scaled_mm_v2")  # no CPU to compare with
+ONLY_ON_CUDA = re.compile(r"jiterator|_(flash|efficient)_attention_forward")  # no CPU to compare with
 READS_OUTSIDE_ITS_INPUT = re.compile(r"partial_views")
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -38,7 +38,8 @@ def entries():
 
 def may_draw(entry):
     """Whether to search the entry for both random and other samples. What the CPU does tells which one is which."""
-    return hasattr(entry.op, "__code__") and "wrapper_set_seed" in entry.op.__code__.co_names
+    op = entries()[name_of(entry)].op  # a copy of the entry may have another
+    return hasattr(op, "__code__") and "wrapper_set_seed" in op.__code__.co_names
 
 
 def applies(entry, check, dtype):
