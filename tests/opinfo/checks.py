@@ -176,8 +176,8 @@ class Comparison:
             return [torch.stack(each) for each in zip(*(tensors for _, tensors in draws))]
 
         elements = max(tensor.numel() for tensor in tensors_in(wanted))
-        numbers, most_repeats = (16384, 512) if self.check == "distribution" else (2048, 128)
-        repeats = min(max(numbers // elements, 64), most_repeats)
+        numbers, most_repeats = (1 << 18, 512) if self.check == "distribution" else (2048, 128)
+        repeats = min(max(numbers // elements // 2 * 2, 64), most_repeats)
         on_device = [draw("xla") for _ in range(repeats)]
         self._compare_forms(on_device[0][0], wanted)
         ours, theirs = stacked(on_device), stacked([draw("cpu") for _ in range(repeats)])

@@ -77,6 +77,8 @@ def samples(entry, check, dtype, seed):
             continue
         if check == "edges" and isinstance(sample.input, torch.Tensor):
             sample = edges.with_edges(entry, sample)
+        if check == "distribution" and len(tensors_in((sample.input, sample.args))) == 1:
+            sample = _enlarged(entry, sample)
         yield from _variants(entry, sample)
 
 
@@ -104,6 +106,16 @@ def _variants(entry, sample):
 def _with(sample, **keywords):
     sample = copy.copy(sample)
     sample.kwargs = {**sample.kwargs, **keywords}
+    return sample
+
+
+def _enlarged(entry, sample):
+    """More rows give more draws for the cost of one call."""
+    if not isinstance(sample.input, torch.Tensor) or not sample.input.numel():
+        return sample
+    rows = torch.atleast_2d(sample.input) if entry.name == "multinomial" else torch.atleast_1d(sample.input)
+    sample = _with(sample)
+    sample.input = torch.cat([rows] * -(-2048 // rows.numel()))
     return sample
 
 

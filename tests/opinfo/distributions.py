@@ -68,12 +68,19 @@ def _statistics(ranks):
     yield "the spread", centered.abs().mean(1)
     yield "the correlation of all elements", centered.mean(1).abs()
     yield "the correlation of neighbours", (centered * centered.roll(1, 1)).mean(1)
+    yield "the elements' levels", _along_the_difference(centered)
     for quantile in QUANTILES:
         yield f"the share below the {quantile} quantile", (ranks < quantile).float().mean(1)
 
 
+def _along_the_difference(ranks):
+    """Elements may be off in opposite directions. Half of the draws find these, and the other half are scored."""
+    ours, theirs = ranks[::2].chunk(2)
+    return ranks[1::2] @ (ours.mean(0) - theirs.mean(0))
+
+
 def assert_same(found, wanted, tolerances):
-    """Each side has a tensor for each result of the call, with equally many draws along its first dimension."""
+    """Each side has a tensor for each result of the call, with the same even number of draws along dimension 0."""
     ranks = []
     for ours, theirs, tolerance in zip(map(_real, found), map(_real, wanted), tolerances):
         assert ours.isfinite().all() or not theirs.isfinite().all(), "a draw is not finite"

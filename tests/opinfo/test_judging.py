@@ -51,6 +51,10 @@ DISTRIBUTIONS = {  # the right draws, and wrong ones
     "the same each time": (lambda: [torch.rand(256, 64)], lambda: [torch.rand(64).expand(256, 64)]),
     "the same everywhere": (lambda: [torch.rand(256, 64)], lambda: [torch.rand(256, 1).expand(256, 64)]),
     "another rate": (lambda: [dropped()], lambda: [dropped(0.55).sign() * 2]),
+    "opposite shifts": (
+        lambda: [torch.randn(256, 512)],
+        lambda: [torch.randn(256, 512) + torch.tensor([0.1, -0.1] * 256)],
+    ),
     "another scale": (lambda: [dropped()], lambda: [dropped() * 1.001]),
     "another mask for the gradient": (dropped_with_gradient, lambda: [dropped(), dropped()]),
 }
