@@ -12,7 +12,8 @@ from torch_pjrt._device import staging
 from torch_pjrt._device.handlers import handles
 from torch_pjrt._lowering import counting
 from torch_pjrt._trace import operators
-from torch_pjrt._trace.probe import probe
+from torch_pjrt._trace.probe import on_cpu
+from torch_pjrt._trace.probe_hollow import hollow_dense
 
 
 @handles("equal")
@@ -42,7 +43,9 @@ def _unique(name: str, arguments: Sequence[Any], dim: int | None, sort: bool, in
     if x.numel() == 0 or x.is_complex() or (x.ndim == 0 and dim is not None):  # an error, or nothing to compute
         operator = operators.find(name)
         assert operator is not None
-        return [x.new_zeros(blank.shape, dtype=blank.dtype) for blank in probe(operator, arguments).returns]
+        small = hollow_dense([1] * x.ndim if x.numel() else x.shape, x.dtype)
+        blanks = on_cpu(operator, [small, *arguments[1:]]).returns
+        return [x.new_zeros(blank.shape, dtype=blank.dtype) for blank in blanks]
     slices = x.reshape(-1) if dim is None else x.movedim(dim, 0)
     size, values, places, sizes = staging.record(name, counting.unique, slices, sort=sort)
     kept = slice(int(size))

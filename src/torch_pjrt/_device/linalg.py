@@ -10,7 +10,6 @@ from torch_pjrt._device.handlers import handles
 from torch_pjrt._lowering import solvers
 from torch_pjrt._trace import operators
 from torch_pjrt._trace.operators import Operator
-from torch_pjrt._trace.probe import probe
 
 aten = torch.ops.aten
 
@@ -55,27 +54,33 @@ for _base in ("_linalg_det", "_linalg_slogdet"):
     for _form in operators.forms_of(f"aten::{_base}"):
         handles(_form.short_name)(functools.partial(_determinant, _form, _form.functional or _form))
 
-_LSTSQ = Operator(torch._C._get_schema("aten::linalg_lstsq", ""))
-
 
 @handles("linalg_lstsq linalg_lstsq.out")
 def least_squares(a: torch.Tensor, b: torch.Tensor, cutoff: float | None, driver: str | None, *outs: Any) -> Any:
     staging.require_one_device("linalg.lstsq", a, b)
     driver = (driver or "gelsy").lower()
+    layouts = _check_least_squares(tuple(a.shape), a.dtype, tuple(b.shape), b.dtype, driver)
     if a.numel() == 0 or b.numel() == 0:
-        blanks = probe(_LSTSQ, [a, b, cutoff, driver]).returns
-        results = [torch.zeros(blank.shape, dtype=blank.dtype, device=a.device) for blank in blanks]
+        results = [torch.zeros(shape, dtype=dtype, device=a.device) for shape, dtype in layouts]
     else:
-        _check_least_squares(tuple(a.shape), a.dtype, tuple(b.shape), b.dtype, driver)
         results = _least_squares(a, b, cutoff, driver)
     return [staging.returned(result, out) for out, result in zip(outs, results)] if outs else results
 
 
 @functools.lru_cache(maxsize=256)
-def _check_least_squares(a_shape: Any, a_dtype: torch.dtype, b_shape: Any, b_dtype: torch.dtype, driver: str) -> None:
-    """Raise what the CPU would. Zeros are the quickest input, but the driver gels refuses them."""
-    a, b = torch.zeros(a_shape, dtype=a_dtype, device="cpu"), torch.zeros(b_shape, dtype=b_dtype, device="cpu")
-    torch.linalg.lstsq(a, b, driver="gelsy" if driver == "gels" else driver)
+def _check_least_squares(a_shape: Any, a_dtype: torch.dtype, b_shape: Any, b_dtype: torch.dtype, driver: str) -> Any:
+    """Raise what the CPU would, or give its results' shapes and dtypes for zeros.
+
+    It only compares sizes with each other, so their ranks can stand for them.
+    """
+    sizes = sorted({0, 1, *a_shape, *b_shape})
+    a, b = (
+        torch.zeros([sizes.index(size) for size in shape], dtype=dtype, device="cpu")
+        for shape, dtype in ((a_shape, a_dtype), (b_shape, b_dtype))
+    )
+    refuses_zeros = driver == "gels" and a.numel() and b.numel()
+    results = torch.linalg.lstsq(a, b, driver="gelsy" if refuses_zeros else driver)
+    return [([sizes[rank] for rank in result.shape], result.dtype) for result in results]
 
 
 def _least_squares(a: torch.Tensor, b: torch.Tensor, cutoff: float | None, driver: str) -> list[torch.Tensor]:

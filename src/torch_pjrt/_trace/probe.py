@@ -1,10 +1,12 @@
 """Asks torch what a call returns, and whether it is valid, without computing the answer.
 
-Meta kernels accept many calls that the CPU rejects, and get some strides and dtypes wrong. So a
-small call runs the CPU's own kernel on dummies, once for each signature. A large one uses fake CPU
-tensors for its shapes, and a shrunken copy on the CPU's kernel for its dtype errors.
+Meta kernels accept many calls that the CPU rejects, and get some strides and dtypes wrong. So the CPU's own kernel
+answers, once for each signature. A small call runs it on dummies. A large one gets a dry run (probe_dry.py), whose
+cost does not depend on its sizes, and then a shrunken copy is run for the dtype errors that a dry run stops short of.
 """
 
+import contextlib
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,12 +14,16 @@ from typing import Any
 
 import torch
 
+from torch_pjrt._lowering.context import Unsupported
 from torch_pjrt._shim import native
 from torch_pjrt._trace import probe_cuda, views
 from torch_pjrt._trace.calls import leaves, map_leaves, tensors_in
 from torch_pjrt._trace.operators import Operator
+from torch_pjrt._trace.probe_dry import DryRun, Unfinished
+from torch_pjrt._trace.probe_hollow import hollow_dense, hollow_like, is_hollow
 
-LARGEST_DUMMY = 1 << 22  # elements
+LARGEST_DUMMY = 1 << 22  # elements. Calls are run up to this size if that saves loading the meta kernels.
+_LARGEST_QUICK_DUMMY = 1 << 16  # for any other call
 _ABOUT_DTYPES = re.compile(r"type|not implemented for|[Bb]ool|integ|floating")
 _CPU = torch.device("cpu")
 
@@ -31,7 +37,7 @@ class Outcome:
 
 
 def probe(operator: Operator, arguments: Sequence[Any], needs_real_data: bool = False) -> Outcome:
-    """Raises what the CPU would raise. With `needs_real_data`, no dummy data is valid input."""
+    """Raises what the CPU would raise, unless CUDA would not. With `needs_real_data`, no dummy data is valid input."""
     restated = probe_cuda.for_cpu(operator, arguments)
     if restated is None:
         return _probe(operator, arguments, needs_real_data)
@@ -42,37 +48,53 @@ def probe(operator: Operator, arguments: Sequence[Any], needs_real_data: bool = 
 
 
 def _probe(operator: Operator, arguments: Sequence[Any], needs_real_data: bool) -> Outcome:
-    if not needs_real_data and _is_small(operator, arguments):
-        return _on_cpu(operator, arguments)
-    try:
-        outcome = _on_fakes(operator, arguments)
-    except _NoFakeKernel:
-        return _on_cpu(operator, arguments)
-    if not needs_real_data:
+    # With no generator to replace, a kernel would use up numbers from the user's.
+    draws_from_default = operator.is_random and "generator" not in operator.argument_names
+    can_run = not (needs_real_data or draws_from_default or probe_cuda.cpu_takes_less(operator))
+    outcome = None
+    if can_run and LARGEST_DUMMY:
+        size, outcome = measure(operator, arguments)
+        is_answered = outcome is not None and not _shared_storages(operator, arguments)  # overlaps can be errors
+        if size <= (_LARGEST_QUICK_DUMMY if is_answered else LARGEST_DUMMY):
+            return on_cpu(operator, arguments)
+    with contextlib.suppress(Unfinished):
+        outcome = outcome or _dry(DryRun(asks_meta=True), operator, arguments)
+    if can_run:
         _check_shrunken(operator, arguments)
+    if outcome is None:
+        raise Unsupported("the shapes of its results cannot be known without running it")
     return outcome
 
 
-class _NoFakeKernel(Exception):
-    pass
+def measure(operator: Operator, arguments: Sequence[Any]) -> tuple[int, Outcome | None]:
+    """The elements of the largest tensor that a real run would need, and its outcome if a dry run can tell."""
+    run, outcome = DryRun(asks_meta=False), None
+    try:
+        outcome = _dry(run, operator, arguments)
+    except Unfinished:
+        factors = [t.numel() for t in tensors_in(arguments)] + [abs(n) for n in leaves(arguments) if type(n) is int]
+        if not run.allocations and math.prod(filter(None, factors)) > LARGEST_DUMMY:  # it gave no hint of its size
+            with contextlib.suppress(Exception):
+                outcome = _dry(DryRun(asks_meta=True), operator, arguments)
+    except Exception:  # the next run raises it again
+        pass
+    tensors = tensors_in([*arguments, *run.allocations, *(outcome.returns if outcome else ())])
+    return max((max(t.numel(), _extent(t)) for t in tensors), default=0), outcome
 
 
-def _is_small(operator: Operator, arguments: Sequence[Any]) -> bool:
-    if operator.is_random and "generator" not in operator.argument_names:
-        return False  # its CPU kernel would use up numbers from the user's CPU generator
-    tensors = tensors_in(arguments)
-    largest = max((views.extent(tuple(t.shape), t.stride()) for t in tensors), default=0)
-    # A result can be far larger than the operands, as an outer product's or a lookup's is.
-    counts = sorted((t.numel() for t in tensors), reverse=True)
-    rows = sorted((t.numel() // max(1, min(t.shape[-2:], default=1)) for t in tensors), reverse=True)
-    named_size = max((n for n in leaves(arguments) if type(n) is int and n < 1 << 40), default=0)
-    return max(largest, sum(counts), named_size, rows[0] * rows[1] // 64 if len(rows) > 1 else 0) <= LARGEST_DUMMY
+def _extent(tensor: torch.Tensor) -> int:
+    return views.extent(tuple(tensor.shape), tensor.stride()) if tensor.layout == torch.strided else 0
+
+
+def _dry(run: DryRun, operator: Operator, arguments: Sequence[Any]) -> Outcome:
+    dummies = _dummies(operator, arguments, hollow_like)
+    return Outcome(dummies, run.call(operator, dummies))
 
 
 def _dummies(operator: Operator, arguments: Sequence[Any], make: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
     def replace(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return make(value) if value.is_xla else value
+            return make(value) if value.is_xla or is_hollow(value) else value
         return _CPU if isinstance(value, torch.device) else value
 
     dummies = map_leaves(replace, arguments)
@@ -81,25 +103,33 @@ def _dummies(operator: Operator, arguments: Sequence[Any], make: Callable[[torch
     return dummies
 
 
-def _filled(fill: int, share_storages: bool, tensors: Sequence[torch.Tensor]) -> Callable[[torch.Tensor], torch.Tensor]:
-    serials = [native.locate(tensor)[0] for tensor in tensors if tensor.is_xla]
-    shared: dict[int, torch.UntypedStorage] = {}
+def _shared_storages(operator: Operator, arguments: Sequence[Any]) -> set[int]:
+    """The serials of the storages behind more than one operand, if the op writes."""
+    serials = [native.locate(tensor)[0] for tensor in tensors_in(arguments) if tensor.is_xla and operator.written]
+    return {serial for serial in serials if serials.count(serial) > 1}
+
+
+def _filled(fill: int, shared: set[int]) -> Callable[[torch.Tensor], torch.Tensor]:
+    storages: dict[int, torch.UntypedStorage] = {}
 
     def make(tensor: torch.Tensor) -> torch.Tensor:
-        serial, nbytes, offset = native.locate(tensor)
         sizes, strides, dtype = tuple(tensor.shape), tensor.stride(), tensor.dtype
-        if share_storages and serials.count(serial) > 1 and nbytes <= 64 * LARGEST_DUMMY:
-            if serial not in shared:
-                shared[serial] = torch.full((-(-nbytes // dtype.itemsize),), fill, dtype=dtype).untyped_storage()
-            return torch.empty(0, dtype=dtype).set_(shared[serial], offset, sizes, strides)
-        return torch.full((views.extent(sizes, strides),), fill, dtype=dtype).as_strided(sizes, strides)
+        serial, nbytes, offset = native.locate(tensor) if tensor.is_xla else (None, 0, 0)
+        if serial not in shared or nbytes > 64 * LARGEST_DUMMY:
+            return torch.full((_extent(tensor),), fill, dtype=dtype).as_strided(sizes, strides)
+        if serial not in storages:
+            storages[serial] = torch.UntypedStorage(nbytes)  # only the pages of the views are ever touched
+        span = torch.empty(0, dtype=dtype).set_(storages[serial], offset, (_extent(tensor),), (1,))
+        return span.fill_(fill).as_strided(sizes, strides)
 
     return make
 
 
-def _on_cpu(operator: Operator, arguments: Sequence[Any]) -> Outcome:
+def on_cpu(operator: Operator, arguments: Sequence[Any]) -> Outcome:
+    """Runs the kernel on dummies of the operands' own sizes, however large."""
+
     def attempt(fill: int) -> Outcome:
-        dummies = _dummies(operator, arguments, _filled(fill, bool(operator.written), tensors_in(arguments)))
+        dummies = _dummies(operator, arguments, _filled(fill, _shared_storages(operator, arguments)))
         for position in operator.outs:
             dummies[position] = _without_gaps(dummies[position], dummies)
         return Outcome(dummies, operator(dummies))
@@ -109,6 +139,8 @@ def _on_cpu(operator: Operator, arguments: Sequence[Any]) -> Outcome:
     except Exception as error:
         try:  # zeros are valid indices, but ones are valid divisors and weights
             return attempt(1)
+        except NotImplementedError:  # for this dtype, which the first error hid
+            raise
         except Exception:
             raise error from None
 
@@ -121,52 +153,18 @@ def _without_gaps(out: Any, dummies: Sequence[Any]) -> Any:
     return out if is_shared else out.contiguous()
 
 
-def _on_fakes(operator: Operator, arguments: Sequence[Any]) -> Outcome:
-    from torch._subclasses import fake_tensor
-
-    with _quiet(fake_tensor.log), fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False):
-        dummies = _dummies(operator, arguments, lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype))
-        try:
-            return Outcome(dummies, operator(dummies))
-        except (
-            fake_tensor.UnsupportedOperatorException,
-            fake_tensor.DataDependentOutputException,
-            fake_tensor.DynamicOutputShapeException,
-        ) as error:
-            raise _NoFakeKernel from error
-        except (AssertionError, ValueError) as error:  # how Python's meta kernels say RuntimeError
-            raise RuntimeError(f"{operator.base}: {error}") from None
-
-
-class _quiet:
-    """Fake tensors log each error before they raise it."""
-
-    def __init__(self, logger: Any) -> None:
-        self.logger = logger
-
-    def __enter__(self) -> None:
-        self.was_disabled, self.logger.disabled = self.logger.disabled, True
-
-    def __exit__(self, *exception: object) -> None:
-        self.logger.disabled = self.was_disabled
-
-
 def _check_shrunken(operator: Operator, arguments: Sequence[Any]) -> None:
-    for tensor in tensors_in([arguments[i] for i in operator.written]):
-        if operator.base not in ("fill_", "zero_") and torch._debug_has_internal_overlap(tensor) == 1:
-            raise RuntimeError(
-                "unsupported operation: more than one element of the written-to tensor refers to a single "
-                "memory location. Please clone() the tensor before performing the operation."
-            )
-    named_size = max((n for n in leaves(arguments) if type(n) is int), default=0)
-    if operator.outs or named_size > 64 or (operator.is_random and "generator" not in operator.argument_names):
+    """Many kernels, such as all elementwise ones, reach for their data before they check its dtype."""
+    shrunken = _dummies(
+        operator, arguments, lambda t: hollow_dense([min(size, 4 - size % 2) for size in t.shape], t.dtype)
+    )
+    for position in operator.outs:
+        if isinstance(out := shrunken[position], torch.Tensor):
+            shrunken[position] = hollow_dense([0], out.dtype)
+    if measure(operator, shrunken)[0] > _LARGEST_QUICK_DUMMY:
         return
-
-    def shrink(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.ones([min(size, 2) for size in tensor.shape], dtype=tensor.dtype)
-
     try:
-        operator(_dummies(operator, arguments, shrink))
+        on_cpu(operator, shrunken)
     except Exception as error:
         has_sizes_to_match = len(tensors_in(arguments)) > 1 or any(type(n) is int for n in leaves(arguments))
         if _ABOUT_DTYPES.search(str(error)) or not has_sizes_to_match:  # or it may be about the shrinking

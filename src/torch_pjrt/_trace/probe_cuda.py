@@ -9,6 +9,7 @@ import torch
 from torch_pjrt._trace import operators
 from torch_pjrt._trace.calls import leaves, map_leaves
 from torch_pjrt._trace.operators import Operator
+from torch_pjrt._trace.probe_hollow import hollow
 
 _HALVES = (torch.float16, torch.bfloat16)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -26,6 +27,9 @@ _STAND_IN_DTYPES = {
     "trace": {torch.bool: torch.uint8},
 }
 
+# The CPU has a kernel for these, but it takes fewer kinds of scales.
+_PLANNED_BY_META = ("_scaled_mm", "_scaled_mm_v2")
+
 
 @dataclass
 class Restated:
@@ -33,6 +37,11 @@ class Restated:
     arguments: list[Any]
     restore: Callable[[list[Any]], list[Any]]  # gives the arguments or returns of this call the original's dtypes
     dropped: int | None = None  # the position of an argument that only the original has
+
+
+def cpu_takes_less(operator: Operator) -> bool:
+    """Whether no call of the CPU's kernel can stand for this op's calls, so that its meta kernel has to answer."""
+    return operator.base in _PLANNED_BY_META
 
 
 def for_cpu(operator: Operator, arguments: Sequence[Any]) -> Restated | None:
@@ -73,9 +82,7 @@ def _product(operator: Operator, arguments: list[Any]) -> Restated:
 def _retyped(values: Sequence[Any], old: torch.dtype, new: torch.dtype) -> list[Any]:
     def retype(value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.dtype == old:
-            if not value.is_xla and not value.ndim:
-                return torch.ones((), dtype=new, device=value.device)
-            return torch.empty_strided(value.shape, value.stride(), dtype=new, device=value.device)
+            return hollow(value.shape, value.stride(), new)
         return new if value is old else value
 
     return map_leaves(retype, values)
