@@ -1,10 +1,13 @@
 """Parts of torch that work on any real device."""
 
+import inspect
+
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ON_CPU_PLATFORM, assert_matches_cpu
+from support import ON_CPU_PLATFORM, assert_matches_cpu, run_python
 from torch import nn
 
 import torch_pjrt
@@ -164,3 +167,125 @@ def test_foreach_is_the_default_of_optimizers():
     with torch.profiler.profile() as profile:
         torch.optim.SGD(weights).step()
     assert "aten::_foreach_add_" in {event.name for event in profile.events()}
+
+
+CAPTURABLE = [
+    kind
+    for kind in vars(torch.optim).values()
+    if isinstance(kind, type) and "capturable" in inspect.signature(kind).parameters
+]
+
+
+@pytest.mark.parametrize("kind", CAPTURABLE)
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_capturable_optimizer_steps_within_one_program(kind, foreach):
+    def train(start):
+        weight = nn.Parameter(start)
+        optimizer = kind([weight], lr=0.1, foreach=foreach, capturable=start.is_xla)
+        for _ in range(2):
+            weight.grad = weight.detach().cos()
+            torch_pjrt.compile(optimizer.step, full_graph=True)()
+        return weight.detach(), optimizer.state[weight]["step"]
+
+    assert_matches_cpu(train, torch.randn(3))
+
+
+def test_capturable_is_still_refused_on_the_cpu():
+    weight = nn.Parameter(torch.ones(1))
+    weight.grad = torch.ones(1)
+    with pytest.raises(AssertionError, match="capturable=True"):
+        torch.optim.Adam([weight], capturable=True, foreach=True).step()
+
+
+INTEGERS = ["bool", "uint8", "int8", "int16", "uint16", "int32", "int64"]
+
+
+@pytest.mark.parametrize("dtype", [*INTEGERS, "float8_e5m2", "bfloat16", "half", "float", "double", "cfloat"])
+@pytest.mark.parametrize("source", ["cpu", "xla"])
+def test_a_types_name_converts_to_that_type(dtype, source):
+    x, y = torch.empty(1, dtype=getattr(torch, dtype), device="xla"), torch.tensor([0.0, 1.0]).to(source)
+    for result in (y.type(x.type()), y.type(dtype=x.type(), non_blocking=True), y.type_as(x)):
+        assert (result.device, result.dtype, result.tolist()) == (x.device, x.dtype, [0, 1])
+    assert x.type(x.type()) is x
+
+
+@pytest.mark.cpu_platform
+def test_a_types_name_keeps_the_index_and_the_gradient():
+    x = torch.ones(2, device="xla:1", requires_grad=True)
+    y = x.type("torch.xla.DoubleTensor")
+    y.sum().backward()
+    assert (y.device, x.grad.tolist()) == (x.device, [1, 1])
+    assert nn.Linear(1, 1).type(y.type()).weight.type() == "torch.xla.DoubleTensor"
+    assert torch.compile(lambda a, b: a.type(b.type()), backend="pjrt", fullgraph=True)(x, y).dtype == y.dtype
+    assert x.type("torch.LongTensor").type() == "torch.LongTensor"
+    with pytest.raises(ValueError, match=r"invalid type: 'torch\.xla\.Nothing'"):
+        x.type("torch.xla.Nothing")
+
+
+@pytest.mark.parametrize("convert", [torch.from_dlpack, torch.utils.dlpack.from_dlpack, torch.asarray, torch.as_tensor])
+@pytest.mark.parametrize("make", [np.array, torch.tensor, lambda values: torch.tensor(values).to("xla")])
+def test_other_libraries_arrays_move_to_the_device(convert, make):
+    source = make([[1, 2, 3], [4, 5, 2**40]]).T
+    result = convert(source, device="xla")
+    assert (result.device, result.dtype, result.tolist()) == (torch_pjrt.device(), torch.int64, source.tolist())
+
+
+@pytest.mark.cpu_platform
+def test_from_dlpack_shares_only_a_tensor_that_is_already_there():
+    on_host, in_jax, on_device = np.zeros(2), jnp.zeros(2, jnp.int32), torch.zeros(2, device="xla")
+    for source, options in ((on_host, {}), (in_jax, {}), (on_device, {"copy": True})):
+        for device in ("xla:0", "xla:1"):
+            result = torch.from_dlpack(source, device=device, **options).add_(1)
+            assert (str(result.device), result.tolist(), source.tolist()) == (device, [1, 1], [0, 0])
+    torch.from_dlpack(on_device, device="xla", copy=False).add_(1)
+    assert on_device.tolist() == [1, 1]
+    with pytest.raises(ValueError, match="copy=False"):
+        torch.from_dlpack(on_host, device="xla", copy=False)
+    torch.from_dlpack(on_host, device="cpu").add_(2)
+    assert on_host.tolist() == [2, 2]
+
+
+def test_the_patches_leave_the_cpus_compilers_working():
+    run_python("""
+        import copy, pickle, torch
+        table = {torch.Tensor.type: "found"}
+        import torch_pjrt
+        assert table[pickle.loads(pickle.dumps(copy.deepcopy(torch.Tensor.type)))] == "found"
+        from torch.distributed.optim import _FunctionalAdadelta
+
+        x = torch.ones(2)
+        def convert(x):
+            return x.type(torch.int32).type(x.type()) + torch.Tensor.type(x, "torch.DoubleTensor")
+        assert torch.compile(convert, backend="eager", fullgraph=True)(x).tolist() == [2, 2]
+
+        class Sub(torch.Tensor): ...
+        assert type(x.as_subclass(Sub).type(torch.int8)) is Sub
+        with torch.device("cpu"):
+            assert torch.compile(convert, backend="eager", fullgraph=True)(x.as_subclass(Sub)).tolist() == [2, 2]
+
+        weight = torch.nn.Parameter(x.clone())
+        weight.grad = x
+        step = torch.optim.Adam([weight], lr=0.5, foreach=True).step
+        torch.compile(step, backend="eager")()
+        torch.testing.assert_close(weight.detach(), x / 2)
+        torch.jit.script(_FunctionalAdadelta)([weight]).step([x])
+        assert weight[0] < 0.5
+    """)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: torch_pjrt.device(1.5), "its name or its index, but got float"),
+        (lambda: torch.xla.set_device(torch.ones(2)), "its name or its index, but got Tensor"),
+        (lambda: torch.xla.set_rng_state(5), "a tensor of bytes, but got int"),
+        (lambda: torch_pjrt.call_torch(5), "takes a function first"),
+        (lambda: torch_pjrt.call_torch(torch.sin, jnp.ones(1), rng=5), "rng must be a JAX random key"),
+        (lambda: torch_pjrt.jax_op("mine::five")(5), "decorates a function"),
+        (lambda: torch_pjrt.overrides.reorder_graphs_from_user_function(5), "takes a function"),
+        (lambda: torch_pjrt.spmd.layout(5), "expected a tensor"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(call, message):
+    with pytest.raises(TypeError, match=message):
+        call()

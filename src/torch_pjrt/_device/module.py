@@ -48,6 +48,8 @@ def _index(device: _Device) -> int:
         if named.type != "xla":
             raise ValueError(f"Expected an xla device, but got: {device}")
         return _index(named.index)
+    if device is not None and (not hasattr(device, "__index__") or getattr(device, "ndim", 0)):
+        raise TypeError(f"Expected an xla device, its name or its index, but got {type(device).__name__}.")
     return native.checked_index(-1 if device is None else device)
 
 
@@ -132,6 +134,8 @@ def get_rng_state(device: _Device = "xla") -> torch.Tensor:
 
 
 def set_rng_state(new_state: torch.Tensor, device: _Device = "xla") -> None:
+    if not isinstance(new_state, torch.Tensor):
+        raise TypeError(f"A generator's state is a tensor of bytes, but got {type(new_state).__name__}.")
     native.default_generator(_index(device)).set_state(new_state.cpu())  # torch.load may have moved it
 
 

@@ -11,11 +11,12 @@ import sys
 import warnings
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
+import torch.utils.dlpack
 
 from torch_pjrt._device import module
 from torch_pjrt._shim import native
@@ -29,6 +30,12 @@ def apply() -> None:
         for owner in ("torch.utils._foreach_utils", "torch.optim.optimizer", "torch.optim.swa_utils"):
             if hasattr(sys.modules[owner], name):
                 wrap(sys.modules[owner], name, lambda original: [*original(), "xla"])
+    for name, owner in list(sys.modules.items()):
+        if name.startswith("torch.optim.") and hasattr(owner, "_get_capturable_supported_devices"):
+            wrap(owner, "_get_capturable_supported_devices", _capturable_devices)
+    wrap(torch.Tensor, "type", _convert_to_named_type, _BuiltinMethod)
+    wrap(torch.utils.dlpack, "from_dlpack", _import_dlpack)
+    torch.from_dlpack = torch.utils.dlpack.from_dlpack
     wrap(torch.Tensor, "__dlpack__", _export_dlpack)
     wrap(torch.Tensor, "__dlpack_device__", _dlpack_device)
     wrap(torch.UntypedStorage, "__new__", _new_storage, staticmethod)
@@ -50,6 +57,35 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any], bind: Callable[[Any
         return wrapper(original, *args, **kwargs)
 
     setattr(owner, name, bind(patched))
+
+
+class _BuiltinMethod:
+    """A patch that passes for the C method that it wraps. Dynamo would fail to trace into it, on every device."""
+
+    def __init__(self, patched: Any) -> None:
+        self._patched, self.__wrapped__, self.__doc__ = patched, patched.__wrapped__, patched.__doc__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._patched(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self._patched, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:  # `__torch_function__` may have a table from before the patch
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        return getattr, (torch.Tensor, self.__name__)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
 
 
 def _warn_missing(target: str) -> None:
@@ -97,6 +133,47 @@ def _seed_xla_too(original: Callable[[int], None], seed: int) -> None:
     original(seed)
 
 
+def _capturable_devices(original: Callable[..., list[str]], supports_xla: bool = True) -> list[str]:
+    """torch leaves "xla" out wherever torch_xla lacks the ops."""
+    return original(True)
+
+
+def _convert_to_named_type(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
+    """torch gives out names such as "torch.xla.HalfTensor", but does not take them back."""
+    name = args[0] if args else options.get("dtype")
+    if not (isinstance(name, str) and name.rpartition(".")[0] == "torch.xla"):
+        return original(tensor, *args, **options)
+    try:
+        dtype = original(torch.empty(0, device="cpu"), name.replace(".xla", "")).dtype
+    except ValueError:
+        raise ValueError(f"invalid type: {name!r}") from None
+    options.pop("dtype", None)
+    return tensor.to(tensor.device if tensor.is_xla else "xla", dtype, *args[1:], **options)
+
+
+def _import_dlpack(original: Callable[..., Any], ext_tensor: Any, **options: Any) -> Any:
+    """DLPack has no name for the device, so the values come by way of their own."""
+    device, copy = options.get("device"), options.get("copy")
+    if not (_is_xla(device) and hasattr(ext_tensor, "__dlpack__")):
+        return original(ext_tensor, **options)
+    device = torch.device("xla", module._index(device))
+    is_tensor = isinstance(ext_tensor, torch.Tensor)
+    if copy is False and not (is_tensor and ext_tensor.device == device):
+        raise ValueError(f"from_dlpack cannot move these values to {device} without a copy, but copy=False was given.")
+    if is_tensor and ext_tensor.is_xla and not ext_tensor.requires_grad:
+        return ext_tensor.detach().to(device, copy=bool(copy))
+    if isinstance(ext_tensor, sys.modules["jax"].Array):  # it may be on hardware that this torch was not built for
+        from torch_pjrt._device import arrays
+        from torch_pjrt._runtime import client
+
+        return arrays.from_array(client.put(ext_tensor, client.sharding_of(device.index)), device.index)
+    return original(ext_tensor, **{**options, "device": None, "copy": None}).to(device)
+
+
+def _is_xla(device: Any) -> bool:
+    return isinstance(device, str | torch.device) and torch.device(device).type == "xla"
+
+
 def _export_dlpack(original: Callable[..., Any], tensor: torch.Tensor, **options: Any) -> Any:
     if not tensor.is_xla:
         return original(tensor, **options)
@@ -115,7 +192,7 @@ def _dlpack_device(original: Callable[..., Any], tensor: torch.Tensor) -> Any:
 
 def _new_storage(original: Callable[..., Any], cls: type, *args: Any, **kwargs: Any) -> Any:
     device = kwargs.get("device")
-    if not (isinstance(device, str | torch.device) and torch.device(device).type == "xla"):
+    if not _is_xla(device):
         return original(cls, *args, **kwargs)
     if args and not isinstance(args[0], int):
         return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()

@@ -32,6 +32,8 @@ def jax_op(name: str, *, backward: Function | None = None) -> Callable[[Function
 
 class _Definition:
     def __init__(self, name: str, function: Function, backward: Function | None) -> None:
+        if not callable(function):
+            raise TypeError(f"jax_op({name!r}) decorates a function, but got {type(function).__name__}.")
         self.name, self.function, self.backward = name, function, backward
         self.wants_output = backward is not None and "output" in inspect.getfullargspec(backward).kwonlyargs
         self.op = torch.library.custom_op(name, self._kernel, mutates_args=(), schema=_schema_of(function))

@@ -127,6 +127,8 @@ def reorder_graphs_from_user_function(
 
     The new order applies at once with `reregister_overrides`, and otherwise from the registry's next change.
     """
+    if not callable(fn):
+        raise TypeError(f"reorder_graphs_from_user_function takes a function, but got {type(fn).__name__}.")
     with _lock:
         for place, nodes in list(_lists.items()):
             try:

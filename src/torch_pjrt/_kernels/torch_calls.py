@@ -40,6 +40,10 @@ def call_torch(fn: Callable[..., Any], /, *args: Any, rng: Array | None = None, 
     Arrays reach `fn` as xla tensors, and the tensors that it returns come back as arrays. `rng` is a
     JAX key for its random ops. Without one they follow `torch.manual_seed`, which a jitted program cannot.
     """
+    if not callable(fn):
+        raise TypeError(f"call_torch takes a function first, but got {type(fn).__name__}.")
+    if rng is not None and not isinstance(rng, Array | np.ndarray):
+        raise TypeError(f"rng must be a JAX random key, such as jax.random.key(0), but is {rng!r}.")
     leaves, structure = jax.tree.flatten((args, kwargs))
     is_array = [isinstance(leaf, Array | np.ndarray) for leaf in leaves]
     templates: list[Any] = []
