@@ -48,7 +48,7 @@ def _index(device: _Device) -> int:
         if named.type != "xla":
             raise ValueError(f"Expected an xla device, but got: {device}")
         return _index(named.index)
-    if device is not None and (not hasattr(device, "__index__") or getattr(device, "ndim", 0)):
+    if device is not None and (not hasattr(device, "__index__") or getattr(device, "ndim", 0) > 0):
         raise TypeError(f"Expected an xla device, its name or its index, but got {type(device).__name__}.")
     return native.checked_index(-1 if device is None else device)
 

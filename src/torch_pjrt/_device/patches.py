@@ -30,9 +30,9 @@ def apply() -> None:
         for owner in ("torch.utils._foreach_utils", "torch.optim.optimizer", "torch.optim.swa_utils"):
             if hasattr(sys.modules[owner], name):
                 wrap(sys.modules[owner], name, lambda original: [*original(), "xla"])
-    for name, owner in list(sys.modules.items()):
-        if name.startswith("torch.optim.") and hasattr(owner, "_get_capturable_supported_devices"):
-            wrap(owner, "_get_capturable_supported_devices", _capturable_devices)
+    for name, imported in list(sys.modules.items()):
+        if name.startswith("torch.optim.") and hasattr(imported, "_get_capturable_supported_devices"):
+            wrap(imported, "_get_capturable_supported_devices", _capturable_devices)
     wrap(torch.Tensor, "type", _convert_to_named_type, _BuiltinMethod)
     wrap(torch.utils.dlpack, "from_dlpack", _import_dlpack)
     torch.from_dlpack = torch.utils.dlpack.from_dlpack
