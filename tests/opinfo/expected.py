@@ -19,7 +19,7 @@ FAILURES = [
     (
         "nn.functional.linear",
         "out",
-        "^RuntimeError: out tensor",
+        "^RuntimeError: The size of tensor a .* must match the size of tensor b",
         "torch's own composite rejects a strided `out=` for a batched input, on the CPU too.",
     ),
     (
