@@ -122,7 +122,8 @@ def difference(operator, arguments, expected, needs_real_data):
     if expected != got:
         return got
     most = max((math.prod(result.shape) for result in expected if isinstance(result, Layout)), default=0)
-    if not needs_real_data and measured(operator, arguments) < most:
+    growth = 2 if operator.base == "_fft_c2r" else 1  # it stops before it allocates, but can only double its input
+    if not needs_real_data and growth * measured(operator, arguments) < most:
         return "no warning that the result is larger than the operands"
     return None
 

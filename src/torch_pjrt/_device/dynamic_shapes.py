@@ -24,7 +24,8 @@ def equal(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 @handles("nonzero nonzero.out")
 def nonzero(x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-    return staging.returned(torch.nonzero_static(x, size=int((x != 0).sum())), out)
+    found = torch.nonzero_static(x, size=int((x != 0).sum()))
+    return staging.returned(found.mT.contiguous().mT, out)  # torch stores it by columns
 
 
 @handles("masked_select masked_select.out")
@@ -34,6 +35,8 @@ def masked_select(x: torch.Tensor, mask: torch.Tensor, out: torch.Tensor | None 
     staging.require_one_device("masked_select", x, mask)
     if out is not None and out.numel() and out.data_ptr() in (x.data_ptr(), mask.data_ptr()):
         raise RuntimeError("masked_select: out and an input refer to a single memory location. Please clone() one.")
+    if out is not None and torch._debug_has_internal_overlap(out) == 1:
+        raise RuntimeError("masked_select: elements of out refer to a single memory location. Please clone() it.")
     x, mask = torch.broadcast_tensors(x, mask)
     return staging.returned(x.take(mask.reshape(-1).nonzero().view(-1)), out)
 
@@ -50,7 +53,7 @@ def _unique(name: str, arguments: Sequence[Any], dim: int | None, sort: bool, in
     size, values, places, sizes = staging.record(name, counting.unique, slices, sort=sort)
     kept = slice(int(size))
     return [
-        values[kept].movedim(0, dim or 0).clone(memory_format=torch.contiguous_format),
+        values[kept].clone(memory_format=torch.contiguous_format).movedim(0, dim or 0),
         places.view(x.shape if dim is None else -1) if inverse else places.new_empty(0),
         sizes[kept].clone() if counts else sizes.new_empty(0),
     ]

@@ -99,4 +99,5 @@ def _least_squares(a: torch.Tensor, b: torch.Tensor, cutoff: float | None, drive
         values = values if driver == "gelsy" else found
     if rows > columns and driver != "gelsy" and (driver == "gels" or bool((rank == columns).all())):
         residuals = (a @ solution - b).abs().square().sum(-2)
-    return [solution.squeeze(-1).clone() if is_vector else solution, residuals, rank, values]
+    by_columns = solution.mT.contiguous()  # as LAPACK leaves it
+    return [(by_columns.squeeze(-2) if is_vector else by_columns.mT).clone(), residuals, rank, values]
