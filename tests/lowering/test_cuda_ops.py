@@ -118,3 +118,10 @@ def test_scaled_groups(shapes):
 def test_a_product_with_its_activation(use_gelu):
     operands = torch.randn(5), torch.randn(3, 4), torch.randn(4, 5)
     assert_matches_cpu(lambda *xs: torch._addmm_activation(*xs, beta=2, use_gelu=use_gelu), *operands)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_large_groups_may_have_any_float_type(dtype):
+    rows, experts = torch.ones(5, 1024, dtype=dtype), torch.arange(5, dtype=dtype).view(5, 1, 1).repeat(1, 1024, 1024)
+    found = on_device(torch._grouped_mm, rows, experts, torch.tensor([1, 1, 3, 4, 5], dtype=torch.int32))
+    assert found[:, 0].tolist() == [0, 2048, 2048, 3072, 4096]

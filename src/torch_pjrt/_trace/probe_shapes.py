@@ -103,6 +103,12 @@ def _bin_edges(x: Tensor, bins: Sequence[int], *_: Any) -> list[Tensor]:
     return [_like(x, [count + 1]) for count in bins]
 
 
+@_rule("_grouped_mm")
+def _grouped_product(a: Tensor, b: Tensor, ends: Tensor, *_: Any) -> Tensor:
+    groups = [] if a.ndim != b.ndim else [len(a if a.ndim == 3 else ends)]
+    return _like(a, [*groups, a.shape[-2], b.shape[-1]])
+
+
 @_rule("histogram")
 def _histogram(x: Tensor, bins: Tensor | int, *_: Any) -> Any:
     count = bins if isinstance(bins, int) else len(bins) - 1
