@@ -20,7 +20,7 @@ class Handler:
 
 
 handlers: dict[str, Handler] = {}
-_MODULES = ["dynamic_shapes", "layouts", "linalg", "sequences", "steps", "subscripts", "transfer"]
+_MODULES = ["batch_statistics", "dynamic_shapes", "layouts", "linalg", "sequences", "steps", "subscripts", "transfer"]
 
 
 def load_handlers() -> None:
