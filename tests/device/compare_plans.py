@@ -215,6 +215,7 @@ def main():
         if (got := difference(operators.find(name), arguments, expected, needs_real_data)) is not None:
             print(f"{name}{text}\n  expected {expected!r:.300}\n  got {got!r:.300}")
             differing += 1
+    assert torch.backends.mkldnn.enabled, "a kernel took the end of its dry run for a fault of oneDNN's"
     print(f"{len(calls.found)} calls compared, {differing} differ")
     return bool(differing)
 

@@ -127,3 +127,12 @@ def test_common_layers_need_no_meta_kernels(rows, monkeypatch):
     x = F.layer_norm(F.dropout(F.gelu(x @ x.mT), 0.5), [64]).softmax(-1).view(rows, 4, 32, 32)
     x = F.max_pool2d(F.group_norm(F.conv2d(x, torch.empty(8, 4, 3, 3, device="xla")), 2).relu(), 2)
     assert (x.shape, asked) == ((rows, 8, 15, 15), [])
+
+
+@pytest.mark.parametrize("size", [48, 2050])
+def test_planning_a_product_leaves_onednn_alone(size, recwarn, capfd):
+    x = torch.empty(2, size, size, dtype=torch.bfloat16, device="xla")
+    small_integers = torch.empty(size, size, dtype=torch.int8, device="xla")
+    products = x @ x, x.baddbmm(x, x), x[0] @ x[0], torch._int_mm(small_integers, small_integers)
+    assert {product.shape[-2:] for product in products} == {(size, size)}
+    assert (torch.backends.mkldnn.enabled, recwarn.list, capfd.readouterr().err) == (True, [], "")

@@ -21,6 +21,10 @@ _ALLOCATORS = ("aten::empty.memory_format", "aten::empty_strided")
 _STRUCTURED = "CompositeExplicitAutogradNonFunctional"
 _NOT_STRUCTURED = ("narrow_copy", "pixel_shuffle", "pixel_unshuffle")  # though they have a kernel for that key
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
+# The first two fill real memory. The products catch an error from oneDNN, warn, and may turn it off for the process.
+_UNSAFE_TO_STOP = frozenset(
+    ["tril_indices", "triu_indices", "_addmm_activation", "_int_mm", "addmm", "baddbmm", "bmm", "mm"]
+)
 _MOST_CALLS = 256  # by one kernel. More than that is a loop over some size.
 
 
@@ -180,18 +184,23 @@ def _is_structured(operator: Operator) -> bool:
     return operator.has_kernel(_STRUCTURED) and operator.has_kernel("CPU") and operator.base not in _NOT_STRUCTURED
 
 
+def _is_unsafe_to_stop(operator: Operator) -> bool:
+    return operator.base.removesuffix("_") in _UNSAFE_TO_STOP
+
+
 def _kernel_key(operator: Operator) -> str | None:
     if operator.namespace != "aten" or probe_cuda.cpu_takes_less(operator):
         return None
     keys = ["CPU", _STRUCTURED, "CompositeExplicitAutograd", "CompositeImplicitAutograd"]
-    if _is_structured(operator) and not operator.written:  # its CPU kernel allocates behind the mode's back
+    # A structured op's CPU kernel allocates and computes behind the mode's back.
+    if _is_structured(operator) and (not operator.written or _is_unsafe_to_stop(operator)):
         keys.remove("CPU")
     return next(filter(operator.has_kernel, keys), None)
 
 
 def _run_kernel(operator: Operator, arguments: list[Any]) -> list[Any]:
     key = _kernel_key(operator)
-    if key is None or operator.base in probe_shapes.ALLOCATE_UNSEEN:
+    if key is None or (key == "CPU" and _is_unsafe_to_stop(operator)):
         raise Unfinished
     args, kwargs = operator.keywords(arguments)
     result = operator.overload._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)

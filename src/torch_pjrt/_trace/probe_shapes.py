@@ -28,8 +28,6 @@ _ELEMENTWISE = frozenset(_UNTAGGED.split())
 KNOW_THEIR_STRIDES = frozenset(
     ["_fft_c2c", "_fft_c2r", "_fft_r2c", "convolution", "convolution_backward", "linalg_matrix_exp"]
 )
-# Their kernels allocate and fill real memory, so they get no dry run.
-ALLOCATE_UNSEEN = frozenset(["tril_indices", "triu_indices"])
 
 rules: dict[str, Callable[..., Any]] = {}
 
