@@ -9,15 +9,14 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile '$(TORCH)'
 
-.PHONY: demo test test-all lint benchmark opinfo versions
+.PHONY: demo test lint benchmark opinfo databases versions
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: SELECTION := -m 'not slow'
-test test-all: $(VENV)/.dev
+test: $(VENV)/.dev
 	$(BIN)/python -m torch_pjrt build
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal $(SELECTION)
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -29,8 +28,15 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/memory.py
 
+opinfo: SWEEP := $(BIN)/python tests/opinfo --jobs 2 --results $(VENV)/opinfo.jsonl --programs $(VENV)/opinfo-programs
 opinfo: $(VENV)/.dev
-	$(BIN)/python tests/opinfo --write-docs
+	rm -rf $(VENV)/opinfo.jsonl $(VENV)/opinfo-programs
+	$(SWEEP)
+	$(SWEEP) --as-if-large
+	$(SWEEP) --write-docs
+
+databases: $(VENV)/.dev
+	$(BIN)/python tests/databases
 
 versions:
 	.ci/versions

@@ -32,7 +32,7 @@ def distinct_shapes() -> Callable[[int], object]:
 def run(make: Callable[[], Callable[[int], object]], count: int) -> list[object]:
     import torch_pjrt
     from torch_pjrt._device import dispatch
-    from torch_pjrt._trace import executor
+    from torch_pjrt._execute.state import state_of
 
     step, megabytes = make(), []
     for n in range(count):
@@ -41,8 +41,8 @@ def run(make: Callable[[], Callable[[int], object]], count: int) -> list[object]
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             megabytes.append(pages * os.sysconf("SC_PAGE_SIZE") >> 20)
     torch_pjrt.sync(wait=True)
-    programs = f"{len(executor.programs)} of {executor.MOST_PROGRAMS}"
-    signatures = f"{len(dispatch.recipes)} of {dispatch.MOST_SIGNATURES}"
+    programs = f"{len(state_of(0).programs)} of {state_of(0).programs.limit}"
+    signatures = f"{len(dispatch.plans)} of {dispatch.MOST_SIGNATURES}"
     label = f"{make.__name__.replace('_', ' ')}, {os.environ['TORCH_PJRT_MODE']} mode"
     return [label, f"{count:,}", ", ".join(map(str, megabytes)), programs, signatures]
 

@@ -22,6 +22,21 @@ def pytest_runtest_setup(item):
         pytest.skip("it needs the CPU platform")
 
 
+@pytest.fixture
+def state(monkeypatch):
+    """The first device's, with nothing compiled and no history."""
+    from torch_pjrt._execute.state import DeviceState, state_of
+
+    for name in ("programs", "splits", "history", "stable_stretches"):
+        monkeypatch.setattr(state_of(0), name, getattr(DeviceState(), name))
+    return state_of(0)
+
+
+@pytest.fixture
+def auto_mode(state, monkeypatch):
+    monkeypatch.setattr("torch_pjrt._runtime.settings.mode", "auto")
+
+
 @pytest.fixture(autouse=True)
 def clean_device():
     """Each test starts seeded, with nothing pending and the counters at zero, and leaves no error behind."""

@@ -19,7 +19,6 @@ def test_demo():
 
 
 @pytest.mark.pretrained
-@pytest.mark.slow
 def test_pretrained():
     output = output_of("pretrained.py")
     assert all(text in output for text in ("POSITIVE: A warm", "NEGATIVE: Two hours", "fallbacks={}"))

@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,13 @@ import torch_pjrt
 
 ROOT = Path(torch_pjrt.__file__).parent
 LAYERS = [
-    {"_folders"},
+    {"_cache", "_folders"},
     {"_shim", "_runtime"},
     {"_lowering"},
-    {"_trace"},
+    {"_graph"},
+    {"_passes"},
+    {"_execute"},
+    {"_record"},
     {"_device"},
     {"_compiler", "_distributed"},
     {"_kernels"},
@@ -32,12 +36,26 @@ def imported_parts(path):
 
 @pytest.mark.parametrize("folder", sorted(path.name for path in ROOT.glob("_[a-z]*") if path.is_dir()))
 def test_a_folder_imports_only_from_those_below(folder):
-    # What stands in for other packages is built on the public names.
-    public_height = HEIGHT["_compat"] - 0.5
     upward = {
         (path.name, part)
         for path in (ROOT / folder).rglob("*.py")
         for part in imported_parts(path)
-        if part != folder and HEIGHT.get(part, public_height) >= HEIGHT[folder]
+        if part != folder and HEIGHT.get(part, len(LAYERS)) >= HEIGHT[folder]
     }
     assert not upward
+
+
+def test_no_module_imports_one_that_imports_it():
+    """Imports inside functions are left out: they only put off loading JAX."""
+    names = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
+    names = {name.removesuffix(".__init__"): path for name, path in names.items()}
+
+    def imported(path):
+        statements = [
+            s for top in ast.parse(path.read_text()).body for s in (top.body if type(top) is ast.If else [top])
+        ]
+        for node in (statement for statement in statements if isinstance(statement, ast.ImportFrom)):
+            yield from (name if (name := f"{node.module}.{a.name}") in names else node.module for a in node.names)
+
+    graph = {name: set(imported(path)) & names.keys() - {name} for name, path in names.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(names)

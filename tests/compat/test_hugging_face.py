@@ -34,7 +34,6 @@ def with_lora(model):
 
 
 @pytest.mark.pretrained
-@pytest.mark.slow
 def test_the_lora_example_follows_the_cpu(monkeypatch):
     example = load_example("trainer_lora")
     device, losses = example.main()

@@ -31,7 +31,6 @@ def test_names_in_one_process():
 
 
 @pytest.mark.cpu_platform
-@pytest.mark.slow
 def test_replicas_exchange_data_and_an_error_in_one_ends_all():
     done = run_script(HERE / "replicas_script.py", devices=3, check=False)
     assert done.stdout.count("checked") == 1, done.stderr[-4000:]
@@ -40,7 +39,6 @@ def test_replicas_exchange_data_and_an_error_in_one_ends_all():
 
 
 @pytest.mark.cpu_platform
-@pytest.mark.slow
 def test_the_example_follows_the_cpu(tmp_path):
     output = run_script(EXAMPLE, "--save", tmp_path / "weights.pt", devices=2).stdout
     losses = list(map(float, re.findall(r"loss (\S+) on xla:0 of 2 replicas", output)))
@@ -67,7 +65,7 @@ INSTALL = "import torch_pjrt; torch_pjrt.compat.install()"
 
 @pytest.mark.parametrize(
     "imports",
-    [f"{INSTALL}; {LIBRARIES}", pytest.param(f"{LIBRARIES}; {INSTALL}", marks=pytest.mark.slow)],
+    [f"{INSTALL}; {LIBRARIES}", f"{LIBRARIES}; {INSTALL}"],
     ids=["before", "after"],
 )
 def test_libraries_pick_the_device_as_with_torch_xla(imports, tmp_path):

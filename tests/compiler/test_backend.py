@@ -7,7 +7,7 @@ from support import assert_matches_cpu
 from torch import nn
 
 import torch_pjrt
-from torch_pjrt._trace import recorder
+from torch_pjrt._record import recorder
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +40,7 @@ def test_a_graph_is_recorded_as_one_node():
     function, x = torch.compile(lambda x: x.sin().cos().exp() + x, backend="pjrt"), torch.ones(3).to("xla")
     function(x).cpu()
     function(x)
-    assert len(recorder.stack[-1][0].nodes) == 1
+    assert len(recorder.tape_for(0)) == 1
 
 
 def test_input_mutation_and_aliased_results():

@@ -1,13 +1,15 @@
+import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from support import run_python
 
 import torch_pjrt
+from torch_pjrt._execute.state import state_of
 from torch_pjrt._runtime import disk_cache, settings
-from torch_pjrt._trace import executor
 
 
 @pytest.fixture
@@ -18,7 +20,7 @@ def folder(tmp_path, monkeypatch):
 
 def hits(length=3):
     """Whether a program that is not in memory comes from the disk."""
-    executor.programs.clear()
+    state_of(0).programs.clear()
     torch_pjrt.reset_metrics()
     assert torch.ones(length).to("xla").sum().item() == length
     assert torch_pjrt.metrics().compiles + torch_pjrt.metrics().disk_hits == 1
@@ -91,3 +93,81 @@ def test_options_are_part_of_the_key(folder):
     hits()
     with torch_pjrt.compile(name="torch_pjrt", custom_compile_options={"xla_cpu_enable_fast_math": True}):
         assert not hits()
+
+
+def test_a_warm_start_neither_probes_nor_traces(tmp_path):
+    source = """
+        import os, torch, torch_pjrt
+        from torch_pjrt._execute import tracing
+        from torch_pjrt._record import planner
+        if os.listdir(os.environ["TORCH_PJRT_CACHE"]):
+            planner.probe = tracing.Tracing.run = tracing._lower = None
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Embedding(5, 4), torch.nn.GELU(), torch.nn.Linear(4, 1)).to("xla")
+        optimizer = torch.optim.AdamW(model.parameters())
+        for token in (1, 2, 7, 3):
+            try:
+                optimizer.zero_grad()
+                loss = model(torch.tensor([token]).to("xla")).sum()
+                loss.backward()
+                optimizer.step()
+                print(loss.item())
+            except IndexError as error:
+                print(error)
+    """
+    cold, warm = (run_python(source, TORCH_PJRT_CACHE=tmp_path).stdout for _ in range(2))
+    assert cold == warm and "index 7" in warm
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("torch.__version__", "9.9.9"),
+        ("jax.__version__", "9.9.9"),
+        ("jaxlib.__version__", "9.9.9"),
+        ("torch_pjrt._runtime.disk_cache._topology", lambda: "another"),
+    ],
+    ids=lambda change: change[0],
+)
+def test_another_version_or_topology_is_a_miss(folder, monkeypatch, change):
+    assert [hits(), hits()] == [False, True]
+    monkeypatch.setattr(*change)
+    assert not hits()
+
+
+def test_another_precision_is_a_miss(folder):
+    def product_hits(precision):
+        torch.set_float32_matmul_precision(precision)
+        state_of(0).programs.clear()
+        torch_pjrt.reset_metrics()
+        (torch.ones(2, 2).to("xla") @ torch.ones(2, 2).to("xla")).cpu()
+        return torch_pjrt.metrics().disk_hits
+
+    assert [product_hits(precision) for precision in ("highest", "medium", "highest")] == [0, 0, 1]
+
+
+def test_other_numbers_that_are_compiled_in_are_a_miss(folder):
+    for row in (1, 2):
+        state_of(0).programs.clear()
+        assert (torch.arange(4.0).to("xla")[row] + 0.5).item() == row + 0.5
+
+
+def test_a_changed_lowering_or_override_is_never_served_stale(tmp_path):
+    package = shutil.copytree(Path(torch_pjrt.__file__).parent, tmp_path / "source" / "torch_pjrt")
+    source = """
+        import os, torch, torch_pjrt
+        factor = float(os.environ["FACTOR"])
+        kernel = lambda x: torch_pjrt.call_jax(lambda array: array * factor, x)
+        torch_pjrt.overrides.register_op_override("jax", "aten", "cosh", "XLA", kernel)
+        x = torch.ones(1).to("xla")
+        print(x.cosh().item(), (x * 4).log2().item(), torch_pjrt.metrics().disk_hits)
+    """
+
+    def run(factor):
+        variables = {"TORCH_PJRT_CACHE": tmp_path / "cache", "PYTHONPATH": package.parent, "FACTOR": factor}
+        return run_python(source, **variables).stdout.split()
+
+    assert [run(2), run(3)] == [["2.0", "2.0", "0"], ["3.0", "2.0", "1"]]
+    lowerings = package / "_lowering" / "elementwise" / "pointwise.py"
+    lowerings.write_text(lowerings.read_text().replace('pointwise("log2", _log2)', 'pointwise("log2", lax.neg)'))
+    assert run(3) == ["3.0", "-4.0", "0"]

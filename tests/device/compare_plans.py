@@ -20,12 +20,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_pjrt  # noqa: F401
-from torch_pjrt._lowering.table import decompositions, lowerings
-from torch_pjrt._trace import operators, probe, probe_cuda
-from torch_pjrt._trace.calls import tensors_in
-from torch_pjrt._trace.operators import Operator
-from torch_pjrt._trace.planner import dense_like
-from torch_pjrt._trace.probe_hollow import is_hollow
+from torch_pjrt._graph import operators
+from torch_pjrt._graph.arguments import tensors_in
+from torch_pjrt._graph.operators import Operator
+from torch_pjrt._lowering.table import lowerings
+from torch_pjrt._record.planner import dense_like
+from torch_pjrt._record.probing import cuda_forms, probe
+from torch_pjrt._record.probing.hollow_tensors import is_hollow
 
 # Ops whose large calls may differ, each with the reason.
 KNOWN = {
@@ -110,7 +111,7 @@ def planned(operator, arguments, largest_dummy, needs_real_data=False):
 
 
 def measured(operator, arguments):
-    call = probe_cuda.for_cpu(operator, on_device(arguments))
+    call = cuda_forms.for_cpu(operator, on_device(arguments))
     return probe.measure(*((call.operator, call.arguments) if call else (operator, on_device(arguments))))[0]
 
 
@@ -146,7 +147,7 @@ class Calls(TorchDispatchMode):
         operator, kwargs = Operator(overload._schema), kwargs or {}
         arguments = [*args, *(kwargs.get(a.name, a.default_value) for a in operator.arguments[len(args) :])]
         names = [form.short_name for form in (operator, operator.functional) if form]
-        name = next((name for name in names if name in lowerings or name in decompositions), None)
+        name = next((name for name in names if name in lowerings), None)
         tensors = tensors_in(arguments)
         if name is None or is_left_to_handler(operator, arguments) or operator.name in KNOWN:
             return overload(*args, **kwargs)

@@ -3,8 +3,6 @@ import torch
 from support import assert_matches_cpu
 
 import torch_pjrt
-from torch_pjrt._runtime import settings
-from torch_pjrt._trace import churn
 
 SIZED_BY_VALUES = {
     "nonzero": lambda x: x.nonzero(),
@@ -58,9 +56,7 @@ def test_an_assertion_raises_at_the_next_read():
 
 
 @pytest.mark.cpu_platform
-def test_a_count_that_keeps_changing_stops_compiling(monkeypatch):
-    monkeypatch.setattr(settings, "mode", "auto")
-    monkeypatch.setattr(churn, "is_replaying", False)  # so that it is put back
+def test_a_count_that_keeps_changing_stops_compiling(auto_mode):
     x, compiles = torch.arange(60.0).to("xla").requires_grad_(), []
     for count in range(2, 24):
         (gradient,) = torch.autograd.grad(x[x < count].square().sum(), x)

@@ -1,5 +1,6 @@
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from support import run_python
 
 import torch_pjrt
-from torch_pjrt._runtime import client, compiler
+from torch_pjrt._runtime import client, executables
 
 REJECTED = {
     "shapes": lambda x: x + x[1:],
@@ -67,14 +68,14 @@ def test_a_bad_batch_leaves_the_weights_as_they_were():
 
 
 def test_a_failed_compile_spoils_only_its_op(monkeypatch):
-    real = compiler._compile_interruptibly
+    real = executables._compile
 
     def refuse_cosine(lowered, overrides):
         if "stablehlo.cosine" in lowered.as_text():
             raise RuntimeError("no cosines today")
         return real(lowered, overrides)
 
-    monkeypatch.setattr(compiler, "_compile_interruptibly", refuse_cosine)
+    monkeypatch.setattr(executables, "_compile", refuse_cosine)
     x = torch.zeros(11).to("xla")
     before, victim, after = x + 1, x.cos(), x + 2
     with pytest.raises(RuntimeError, match=r"aten::cos failed, at .*test_errors.py:\d+: no cosines today"):
@@ -98,9 +99,19 @@ def test_a_program_that_cannot_fit_is_refused(monkeypatch):
 
 def test_ctrl_c_during_a_compile_loses_nothing(monkeypatch):
     x = torch.ones(17).to("xla").mul_(5)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(compiler, "_compile_interruptibly", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    real, was_interrupted = executables._compile, threading.Event()
+
+    def compile_until_interrupted(*arguments):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        assert was_interrupted.wait(60)
+        return real(*arguments)
+
+    monkeypatch.setattr(executables, "_compile", compile_until_interrupted)
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)  # a background job ignores SIGINT
+    with pytest.raises(KeyboardInterrupt):
         x.cpu()
+    signal.signal(signal.SIGUSR1, previous)
+    was_interrupted.set()
     assert x.tolist() == [5] * 17
 
 
@@ -111,6 +122,7 @@ def test_ctrl_c_at_any_moment_loses_nothing():
         for _ in range(2):
             torch._foreach_add_([count, twice], [1, 2])
             count[0].item()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         random.seed(0)
         for _ in range(150):
@@ -136,3 +148,15 @@ def test_threads_record_and_read_at_once():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, range(12))) == [[2 * n * i for i in range(4)] for n in range(12)]
+
+
+def test_a_spoiled_tensor_can_be_overwritten_and_one_that_missed_a_write_can_be_written_again():
+    table, total = torch.ones(4).to("xla"), torch.zeros(1).to("xla")
+    spoiled = table[torch.tensor([7]).to("xla")]
+    total += spoiled
+    with pytest.raises(IndexError):
+        for _ in range(2):
+            torch_pjrt.sync()
+            total += 1
+        total.cpu()
+    assert (spoiled.zero_().item(), total.item()) == (0, 1)

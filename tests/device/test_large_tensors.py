@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from support import commit_seed
 
 import torch_pjrt
-from torch_pjrt._lowering.table import decompositions, lowerings
-from torch_pjrt._trace import operators, probe, probe_shapes
-from torch_pjrt._trace.probe_hollow import hollow_dense
+from torch_pjrt._graph import operators
+from torch_pjrt._lowering.table import lowerings
+from torch_pjrt._record.probing import probe, shape_rules
+from torch_pjrt._record.probing.hollow_tensors import hollow_dense
 
 LARGE = (1 << 22) + 8
 N = 1 << 20  # no machine has room for its square
@@ -33,10 +34,10 @@ def test_every_served_op_has_a_source_for_its_shapes():
     def has_source(operator):
         keys = ("Meta", "CompositeExplicitAutograd", "CompositeImplicitAutograd")
         only_writes = not operator.outs and None not in operator.returned_arguments
-        known = operator.base in probe_shapes.rules or probe_shapes.is_elementwise(operator)
+        known = operator.base in shape_rules.rules or shape_rules.is_elementwise(operator)
         return known or only_writes or any(map(operator.has_kernel, keys))
 
-    served = filter(None, map(operators.find, {*lowerings, *decompositions}))
+    served = filter(None, map(operators.find, lowerings))
     assert [op.name for op in served if not has_source(op) and not (op.functional and has_source(op.functional))] == []
 
 
@@ -122,7 +123,7 @@ def test_large_calls_raise_what_the_cpu_raises(call, error, message):
 def test_common_layers_need_no_meta_kernels(rows, monkeypatch):
     """Those take a second or two to load."""
     asked = []
-    monkeypatch.setattr(probe_shapes, "from_meta", lambda operator, _: asked.append(operator.name))
+    monkeypatch.setattr(shape_rules, "from_meta", lambda operator, _: asked.append(operator.name))
     x = F.embedding(torch.zeros(rows, 64, dtype=torch.long, device="xla"), torch.empty(9, 64, device="xla"))
     x = F.layer_norm(F.dropout(F.gelu(x @ x.mT), 0.5), [64]).softmax(-1).view(rows, 4, 32, 32)
     x = F.max_pool2d(F.group_norm(F.conv2d(x, torch.empty(8, 4, 3, 3, device="xla")), 2).relu(), 2)

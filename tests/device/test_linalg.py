@@ -5,7 +5,7 @@ import torch
 from support import assert_matches_cpu
 
 import torch_pjrt
-from torch_pjrt._trace import probe
+from torch_pjrt._record.probing import probe
 
 SINGULAR = torch.tensor([[1.0, 2.0, 0.0], [2.0, 4.0, 0.0], [0.0, 0.0, 1.0]])
 BATCH = torch.stack([torch.eye(3), SINGULAR, torch.diag(torch.tensor([1.0, 1.0, -1.0]))])

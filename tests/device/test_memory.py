@@ -1,9 +1,13 @@
+import contextlib
+import weakref
+
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_pjrt
-from torch_pjrt._trace import values
+from torch_pjrt._shim import native
 
 
 def test_memory_allocated_follows_live_tensors():
@@ -17,34 +21,38 @@ def test_memory_allocated_follows_live_tensors():
     assert torch.xla.max_memory_allocated() >= before + 4000
 
 
+def array_of(tensor):
+    torch_pjrt.sync(wait=True)
+    return native.stored(native.locate(tensor)[0]).array
+
+
 def test_dead_tensors_give_their_buffers_back():
+    arrays = [weakref.ref(array_of(torch.ones(8).to("xla") + 1)) for _ in range(20)]
     torch.xla.empty_cache()
-    before = len(values.contents)
-    for _ in range(20):
-        (torch.ones(8).to("xla") + 1).cpu()
-    torch.xla.empty_cache()
-    assert len(values.contents) == before
+    assert [array() for array in arrays] == [None] * 20
 
 
 def test_an_update_in_place_reuses_its_buffer():
     x = torch.ones(100_000).to("xla").add_(1)
-    torch_pjrt.sync(wait=True)
-    (old,) = (value.array for value in values.contents.values() if value.kind.shape == (100_000,))
+    old = array_of(x)
     assert x.add_(1)[0].item() == 3
     assert old.is_deleted()
 
 
-def test_checkpointing_lowers_the_peak():
+@pytest.mark.parametrize("in_region", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_lowers_the_peak(in_region, reentrant):
     blocks = [nn.Sequential(nn.Linear(32, 512), nn.Tanh(), nn.Linear(512, 32)).to("xla") for _ in range(12)]
 
     def peak(run):
         x = torch.randn(2048, 32).to("xla").requires_grad_()
         torch.xla.reset_peak_memory_stats()
         before = torch.xla.memory_allocated()
-        for block in blocks:
-            x = run(block, x)
-        x.sum().backward()
+        with torch_pjrt.compile(full_graph=True) if in_region else contextlib.nullcontext():
+            for block in blocks:
+                x = run(block, x)
+            x.sum().backward()
         torch_pjrt.sync(wait=True)
         return torch.xla.max_memory_allocated() - before
 
-    assert peak(lambda block, x: checkpoint(block, x, use_reentrant=False)) < peak(lambda block, x: block(x)) / 2
+    assert peak(lambda block, x: checkpoint(block, x, use_reentrant=reentrant)) < peak(lambda block, x: block(x)) / 2

@@ -23,7 +23,6 @@ PAGES_FAULTED_BY_A_RUN = """
 
 
 @pytest.mark.cpu_platform
-@pytest.mark.slow
 def test_a_large_temporary_buffer_is_kept_between_runs():
     kept, returned = (int(run_python(PAGES_FAULTED_BY_A_RUN, TORCH_PJRT_MALLOC=s).stdout) for s in ("on", "off"))
     assert kept < returned

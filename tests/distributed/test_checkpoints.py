@@ -250,11 +250,6 @@ MISFITS = {
     "longer list": (lambda: ([linear(), linear()], [linear()]), TypeError, "list of 1, but a list of 2"),
     "dotted key": (lambda: ({"a": {"b": 1}}, {"a.b": 0}), KeyError, r"lacks misfit\.a\.b"),
     "str for int key": (lambda: ({1: 1}, {"1": 0}), KeyError, r"lacks misfit\.1"),
-    "deeper model": (
-        lambda: (nn.Sequential(linear(), linear()), nn.Sequential(linear())),
-        ValueError,
-        "has 1.weight",
-    ),
     "shape in a list": (lambda: ([linear()], [nn.Linear(2, 3)]), RuntimeError, "misfit.0.weight: Size mismatch"),
     "fractions": (lambda: (full(0.5), full(1)), ValueError, "torch.int64 cannot hold the torch.float32"),
     "overflow": (lambda: (full(2**40), full(1, dtype=torch.int32)), ValueError, "cannot hold"),
@@ -404,3 +399,11 @@ def test_a_fault_that_one_process_sees_stops_both(run_ranks, tmp_path):
         print("finished")
     """)
     assert all("finished" in each.stdout for each in done)
+
+
+def test_a_part_of_a_saved_module_loads_with_a_warning(tmp_path):
+    whole, part = nn.Sequential(linear(), linear()), nn.Sequential(linear())
+    spmd.save({"model": whole}, tmp_path)
+    with pytest.warns(UserWarning, match=r"has no 1\.weight"):
+        spmd.load({"model": part}, tmp_path)
+    assert torch.equal(part[0].weight, whole[0].weight)

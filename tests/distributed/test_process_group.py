@@ -22,7 +22,6 @@ def test_collectives_objects_and_subgroups(run_ranks):
     ],
     ids=["killed", "raises", "exits", "hangs"],
 )
-@pytest.mark.slow
 def test_a_rank_that_drops_out_fails_the_other(run_ranks, fate, message):
     survivor, _ = run_ranks(
         f"""

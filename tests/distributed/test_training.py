@@ -82,12 +82,10 @@ def test_four_devices(example, expected, capsys, strategy, share):
     assert [held[device] / with_adam_state for device in range(4)] == pytest.approx([share] * 4, abs=0.01)
 
 
-@pytest.mark.slow
 def test_distributed_data_parallel(torchrun, expected):
     assert_follows(reports(torchrun(EXAMPLES / "train_ddp.py", "--steps", STEPS)), expected)
 
 
-@pytest.mark.slow
 def test_a_mesh_of_two_processes_resumes_after_a_rank_is_killed(torchrun, expected, tmp_path):
     script = tmp_path / "dies_while_saving.py"
     script.write_text(

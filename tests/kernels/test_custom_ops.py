@@ -52,7 +52,6 @@ def test_ordinary_custom_ops(device_types, fallbacks):
     assert result.is_xla and sum(torch_pjrt.metrics().fallbacks.values()) == fallbacks
 
 
-@pytest.mark.slow
 def test_an_extension_with_only_a_cpu_kernel_takes_the_counted_fallback(tmp_path):
     source, built = tmp_path / "extension.cpp", tmp_path / "extension.so"
     source.write_text("""

@@ -2,7 +2,7 @@ import pytest
 import torch
 from support import assert_matches_cpu
 
-from torch_pjrt._lowering import distances
+from torch_pjrt._lowering.statistics import distances
 
 
 @pytest.mark.parametrize("p", [1.5, torch.inf])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import assert_matches_cpu
 
 import torch_pjrt
-from torch_pjrt._lowering.division import exact_divide
+from torch_pjrt._lowering.elementwise.division import exact_divide
 from torch_pjrt._runtime import client
 
 

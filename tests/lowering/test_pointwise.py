@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import assert_matches_cpu
 
 import torch_pjrt
-from torch_pjrt._trace import executor
+from torch_pjrt._execute.state import state_of
 
 EXACT = {"rtol": 0, "atol": 0}
 DTYPES = [
@@ -35,12 +35,12 @@ def test_division_by_a_number_is_not_a_multiplication():
 def test_a_table_of_sines_is_computed_once_for_all_its_readers():
     angles, rows = torch.randn(16, 8).to("xla"), torch.randn(3, 5, 16, 8).to("xla")
     torch_pjrt.sync()
-    executor.programs.clear()
+    state_of(0).programs.clear()
     table = angles.sin()
     results = [row * table for row in rows]
     del table
     torch.testing.assert_close(torch.stack([result.cpu() for result in results]), rows.cpu() * angles.cpu().sin())
-    (program,) = executor.programs.values()
+    (program,) = state_of(0).programs.values()
     assert program.executable.as_text().count(" sine(") == 1
 
 

@@ -16,7 +16,8 @@ import torch  # noqa: E402
 from opinfo import checks, database  # noqa: E402
 from opinfo.suite import RUNS, SECONDS_FOR_A_JOB, Selection  # noqa: E402
 
-from torch_pjrt._trace import probe  # noqa: E402
+from torch_pjrt._record.known_plans import known_plans  # noqa: E402
+from torch_pjrt._record.probing import probe  # noqa: E402
 
 
 def jobs(selection):
@@ -36,6 +37,7 @@ def main(selection):
     os.dup2(2, 1)  # LAPACK prints its complaints
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    known_plans.get = lambda name: None  # programs may come from an earlier sweep, but each call is planned anew
     if selection.as_if_large:
         assert probe.LARGEST_DUMMY, "setting a name that the product does not read would test nothing"
         probe.LARGEST_DUMMY = 0

@@ -13,13 +13,14 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
+from torch_pjrt._cache import Cache
 from torch_pjrt._compiler import regions
 from torch_pjrt._device import dispatch
 from torch_pjrt._device.functions import ArrayFunction
+from torch_pjrt._graph.views import View
 from torch_pjrt._lowering.table import Lowering
+from torch_pjrt._record import capture, planner, recorder
 from torch_pjrt._shim import native
-from torch_pjrt._trace import capture, planner, recorder
-from torch_pjrt._trace.views import View
 
 MOST_CAPTURES = 64  # for one graph with dynamic shapes
 aten = torch.ops.aten
@@ -52,7 +53,7 @@ class _GraphRunner:
         self.is_capturable = all(map(_is_capturable, graph.graph.nodes))
         inputs = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
         self.is_static = all(isinstance(x, torch.Tensor) and all(type(n) is int for n in x.shape) for x in inputs)
-        self.captures: dict[Any, Runner] = {}
+        self.captures = Cache[Any, Runner](MOST_CAPTURES)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         inputs = list(arguments)
@@ -61,11 +62,7 @@ class _GraphRunner:
             return self._op_by_op(inputs)
         shapes = None if self.is_static else tuple([_layout(value) for value in inputs])
         key = (shapes, planner.matmul_precision())
-        runner = self.captures.get(key)
-        if runner is None:
-            if len(self.captures) >= MOST_CAPTURES:
-                del self.captures[next(iter(self.captures))]
-            runner = self.captures[key] = self._capture(inputs)
+        runner = self.captures.find(key) or self.captures.put(key, self._capture(inputs))
         return runner(inputs)
 
     def _op_by_op(self, inputs: list[Any]) -> list[Any]:
@@ -94,7 +91,10 @@ class _GraphRunner:
         except recorder.CutInCapture:
             return self._op_by_op
         lowering = Lowering(
-            lambda op, _, arrays, __: segment(op, arrays), draws=segment.draws, label="torch.compile graph"
+            lambda op, _, arrays, __: segment(op, arrays),
+            draws=segment.draws,
+            label="torch.compile graph",
+            identity=segment.identity,
         )
         views = [planner.dense_like(result) for result in results]
         function = ArrayFunction(lambda *_: (lowering, views))
@@ -126,27 +126,27 @@ def _storages_and_makers(
     outputs: Sequence[Any], inputs: list[Any], owners: dict[int, int], makers: list[Any]
 ) -> list[torch.Tensor]:
     """The new storages behind a graph's outputs. `makers` gets how to rebuild each output, with its aliasing."""
-    serials = [native.locate(output)[0] if isinstance(output, torch.Tensor) else None for output in outputs]
-    uses, results, result_of = Counter(serials), list[torch.Tensor](), dict[int, int]()
-    for output, serial in zip(outputs, serials):
-        if serial is None:
+    storage_ids = [native.locate(output)[0] if isinstance(output, torch.Tensor) else None for output in outputs]
+    uses, results, result_of = Counter(storage_ids), list[torch.Tensor](), dict[int, int]()
+    for output, storage_id in zip(outputs, storage_ids):
+        if storage_id is None:
             makers.append(lambda inputs, made, constant=output: constant)
             continue
         _, nbytes, offset = native.locate(output)
         view = View.of(output, nbytes)
-        if serial in owners and output is inputs[owners[serial]]:
-            makers.append(lambda inputs, made, position=owners[serial]: inputs[position])
-        elif serial in owners:
-            makers.append(lambda inputs, made, at=owners[serial], v=view, o=offset: _view_of(inputs[at], v, o))
-        elif uses[serial] == 1 and view == planner.dense_like(output):
-            result_of[serial] = len(results)
-            makers.append(lambda inputs, made, at=result_of[serial]: made[at])
+        if storage_id in owners and output is inputs[owners[storage_id]]:
+            makers.append(lambda inputs, made, position=owners[storage_id]: inputs[position])
+        elif storage_id in owners:
+            makers.append(lambda inputs, made, at=owners[storage_id], v=view, o=offset: _view_of(inputs[at], v, o))
+        elif uses[storage_id] == 1 and view == planner.dense_like(output):
+            result_of[storage_id] = len(results)
+            makers.append(lambda inputs, made, at=result_of[storage_id]: made[at])
             results.append(output)
         else:
-            if serial not in result_of:
-                result_of[serial] = len(results)
+            if storage_id not in result_of:
+                result_of[storage_id] = len(results)
                 results.append(output.as_strided((nbytes // output.itemsize,), (1,), 0))
-            makers.append(lambda inputs, made, at=result_of[serial], v=view, o=offset: _view_of(made[at], v, o))
+            makers.append(lambda inputs, made, at=result_of[storage_id], v=view, o=offset: _view_of(made[at], v, o))
     return results
 
 

@@ -11,14 +11,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_pjrt._lowering import dtypes
-from torch_pjrt._lowering.context import PASSED, Op
+from torch_pjrt._lowering.context import PASSED, Context
+from torch_pjrt._record import capture, recorder
 from torch_pjrt._runtime import client
 from torch_pjrt._shim import native
-from torch_pjrt._trace import capture, recorder
 
 
-def _bare_op() -> Op:
-    return Op((), None, jax.lax.Precision.HIGHEST, client.platform(), None)
+def _bare_op() -> Context:
+    return Context((), None, jax.lax.Precision.HIGHEST, client.platform(), None)
 
 
 def stablehlo(*tensors: torch.Tensor) -> str:
@@ -26,7 +26,7 @@ def stablehlo(*tensors: torch.Tensor) -> str:
     devices = {tensor.device if isinstance(tensor, torch.Tensor) else type(tensor).__name__ for tensor in tensors}
     if len(devices) != 1 or not getattr(tensors[0], "is_xla", False):
         raise ValueError(f"stablehlo takes tensors on one xla device, but got {sorted(map(str, devices))}.")
-    with recorder.lock, client.numerics():
+    with recorder.lock_of(tensors[0].device.index), client.numerics():
         segment = capture.pending_work(tensors)
         program = jax.jit(lambda inputs: replace(segment, constants=inputs)(_bare_op(), []))
         return program.lower(segment.constants).as_text()
@@ -37,6 +37,8 @@ def export(module: torch.nn.Module, args: Sequence[Any]) -> jax.export.Exported:
 
     The program takes an array for each tensor in `args`. Other arguments keep the values given here.
     """
+    if not isinstance(module, torch.nn.Module) or isinstance(args, Mapping):
+        raise TypeError(f"export takes a module and its positional arguments, but got {type(module)} and {type(args)}.")
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
     state = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
     flat, structure = pytree.tree_flatten(args)

@@ -1,24 +1,23 @@
 """`torch_pjrt.compile` and the process-wide compile options: together they set the recorder's policy."""
 
 import functools
-import threading
-from collections import OrderedDict
+import inspect
+import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
+from torch_pjrt._cache import Cache
 from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._execute.jobs import Job
+from torch_pjrt._graph.graph import Node
+from torch_pjrt._passes import differences
+from torch_pjrt._record import recorder
 from torch_pjrt._runtime import options, source
 from torch_pjrt._runtime.options import Options, Setting
 from torch_pjrt._shim import native
-from torch_pjrt._trace import differences, executor, recorder
-from torch_pjrt._trace.evaluation import Node
-from torch_pjrt._trace.jobs import Job
 
-Graph = tuple[tuple[Node, ...], ...]  # what one run of a region recorded, program by program
-_MOST_SITES = 1024
+Run = tuple[tuple[Node, ...], ...]  # what one run of a region recorded, program by program
 
 
 @dataclass(frozen=True)
@@ -34,19 +33,15 @@ class _UserOptions:
 
 
 _process_wide = _UserOptions({}, ())
-_active: list["_Entry"] = []
-_graphs_by_site: OrderedDict[str, list[Graph]] = OrderedDict()
+_graphs_by_site = Cache[str, list[Run]](1024)
 
 
 def set_custom_compile_options(options: Mapping[str, Setting]) -> None:
     """Set XLA's compile options for all work recorded from now on. `{}` clears them."""
     global _process_wide
     wanted = _UserOptions.of(options)
-    with recorder.lock:
-        if wanted.checked != _process_wide.checked and all(entry.region.options is None for entry in _active):
-            recorder.cut("the compile options changed")
-        _process_wide = wanted
-        _apply_policy()
+    recorder.set_process_wide_options(wanted.checked)
+    _process_wide = wanted
 
 
 def get_custom_compile_options() -> dict[str, Setting]:
@@ -86,7 +81,7 @@ class Region:
     max_different_graphs: int | None
     options: _UserOptions | None
     site: str
-    graphs: list[Graph] = field(default_factory=list)
+    graphs: list[Run] = field(default_factory=list)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(function):
@@ -107,45 +102,51 @@ class Region:
     @hidden_from_dynamo
     def __enter__(self) -> None:
         native.checked_index(-1)
-        with recorder.lock:
-            # Within another region or a capture, one that asks for nothing of its own joins that program.
-            same_options = self.options is None or self.options.checked == _in_force().checked
-            joins = recorder.stack[-1].private or (bool(_active) and same_options and not self.max_different_graphs)
-            if not joins:
-                recorder.cut(f"{self} began")
-            _active.append(_Entry(self, threading.get_ident(), joins, self._seen_graphs()))
+        me = recorder.current()
+        # Within another region or a capture, one that asks for nothing of its own joins that program.
+        same_options = self.options is None or self.options.checked == _in_force().checked
+        joins = bool(me.captures) or (bool(me.regions) and same_options and not self.max_different_graphs)
+        if not joins:
+            me.cut(f"{self} began")
+        entry = _Entry(self, joins, self._seen_graphs())
+        try:
+            with native.Lock():
+                me.regions.append(entry)
+                _apply_policy()
+        except BaseException:  # a signal handler's, after which nobody would call __exit__
+            me.regions[:] = [other for other in me.regions if other is not entry]
             _apply_policy()
+            raise
 
     @hidden_from_dynamo
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        with recorder.lock:
-            entry = next(e for e in reversed(_active) if e.region is self and e.thread == threading.get_ident())
+        with native.Lock():
+            me = recorder.current()
+            entry = next(entry for entry in reversed(me.regions) if entry.region is self)
             try:
                 if not entry.joins:
-                    recorder.policy.before_cut = None
-                    recorder.cut(f"{self} ended")
+                    me.policy = replace(me.policy, before_cut=None)
+                    me.cut(f"{self} ended")
             finally:
-                _active.remove(entry)
+                me.regions.remove(entry)
                 _apply_policy()
-            if error_type is None and not entry.joins:
-                entry.count_graph()
-                executor.raise_unreported()
+        if error_type is None and not entry.joins:
+            entry.count_graph()
+            me.raise_failures()
 
-    def _seen_graphs(self) -> list[Graph]:
+    def _seen_graphs(self) -> list[Run]:
         """`with compile(...):` makes a new Region in each iteration, so there the line does the remembering."""
         if self.max_different_graphs is None or source.describe(source.user_line()) != self.site:
             return self.graphs
-        if len(_graphs_by_site) > _MOST_SITES:
-            _graphs_by_site.popitem(last=False)
-        return _graphs_by_site.setdefault(f"{self.site} {self.name}", [])
+        site = f"{self.site} {self.name}"
+        return _graphs_by_site.find(site) or _graphs_by_site.put(site, [])
 
 
 @dataclass(eq=False)
 class _Entry:
     region: Region
-    thread: int
     joins: bool
-    seen: list[Graph]
+    seen: list[Run]
     jobs: list[tuple[tuple[Node, ...], list[source.Line]]] = field(default_factory=list)
 
     def count_graph(self) -> None:
@@ -164,25 +165,42 @@ class _Entry:
         )
 
 
+def _own_options() -> _UserOptions | None:
+    regions = recorder.current().regions
+    return next((entry.region.options for entry in reversed(regions) if entry.region.options is not None), None)
+
+
 def _in_force() -> _UserOptions:
-    return next((e.region.options for e in reversed(_active) if e.region.options is not None), _process_wide)
+    return _own_options() or _process_wide
 
 
 def _apply_policy() -> None:
-    name = next((entry.region.name or "region" for entry in reversed(_active) if not entry.joins), None)
-    hooks = (_refuse_cut, _note_job) if _active else (None, None)
-    recorder.policy = recorder.Policy(_in_force().checked, name, not _active, *hooks)
+    me, own = recorder.current(), _own_options()
+    name = next((entry.region.name or "region" for entry in reversed(me.regions) if not entry.joins), None)
+    hooks = (_refuse_cut, functools.partial(_note_job, me.regions)) if me.regions else (None, None)
+    me.policy = recorder.Policy(None if own is None else own.checked, name, not me.regions, *hooks)
 
 
 def _refuse_cut(reason: str) -> None:
-    in_backward = torch._C._current_graph_task_id() != -1
-    for entry in _active:
-        if entry.region.full_graph and (in_backward or entry.thread == threading.get_ident()):
+    for entry in recorder.current().regions:
+        if entry.region.full_graph and not _is_in_signal_handler():
             where = source.describe(source.user_line())
             raise RuntimeError(f"With full_graph=True, {entry.region} must be one program, but {reason}, at {where}")
 
 
-def _note_job(job: Job) -> None:
-    for entry in _active:
+def _is_in_signal_handler() -> bool:
+    """A handler is no part of the region that it interrupts. Only a handler is given its caller's frame."""
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        names, rest, _, values = inspect.getargvalues(frame)
+        given = [*map(values.get, names), *(packed if isinstance(packed := values.get(rest or ""), tuple) else ())]
+        if any(argument is frame.f_back for argument in given):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _note_job(regions: list[_Entry], job: Job) -> None:
+    for entry in regions:
         if entry.region.max_different_graphs is not None:
-            entry.jobs.append((job.nodes, job.lines))
+            entry.jobs.append((job.graph.nodes, list(map(job.line, range(len(job.places))))))

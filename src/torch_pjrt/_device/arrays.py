@@ -6,11 +6,11 @@ import jax
 import numpy as np
 import torch
 
+from torch_pjrt._execute.values import value_with
 from torch_pjrt._lowering import dtypes
+from torch_pjrt._record import recorder
 from torch_pjrt._runtime import client
 from torch_pjrt._shim import native
-from torch_pjrt._trace import recorder
-from torch_pjrt._trace.values import Kind, Value
 
 
 def to_array(tensor: torch.Tensor, reason: str) -> jax.Array:
@@ -19,13 +19,13 @@ def to_array(tensor: torch.Tensor, reason: str) -> jax.Array:
     sharding = client.sharding_of(tensor.device.index)
     if tensor.numel() == 0:
         return client.put(np.zeros(tensor.shape, dtype), sharding)
-    serial, nbytes, _ = native.locate(tensor)
-    with recorder.lock:
+    storage_id, nbytes, _ = native.locate(tensor)
+    with recorder.lock_of(tensor.device.index):
         if tensor.is_contiguous() and tensor.nbytes == nbytes and not (tensor.is_conj() or tensor.is_neg()):
-            value = recorder.value_of(serial, tensor.device.index, reason)
-            if value.array is not None and (value.kind.shape, value.kind.dtype) == (tensor.shape, dtype):
+            value = recorder.value_of(storage_id, tensor.device.index, reason)
+            if value.array is not None and (value.type.shape, value.type.dtype) == (tensor.shape, dtype):
                 if isinstance(value.array, np.ndarray):
-                    value.array = client.put(value.array, value.kind.sharding or sharding)
+                    value.array = client.put(value.array, value.type.sharding)
                 value.pinned = True
                 return value.array
         return to_array(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor), reason)
@@ -35,7 +35,7 @@ def from_array(array: jax.Array, index: int) -> torch.Tensor:
     """A tensor on xla:`index`, where `array` already is. The array is never donated."""
     tensor = torch.empty(array.shape, dtype=dtypes.to_torch(array.dtype), device=torch.device("xla", index))
     if array.size:
-        recorder.assign(native.locate(tensor)[0], index, Value(array, Kind.of(array), pinned=True))
+        recorder.assign(native.locate(tensor)[0], index, value_with(array, pinned=True))
     return tensor
 
 

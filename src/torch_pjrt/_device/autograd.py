@@ -1,36 +1,47 @@
-"""Autograd makes its device queues once, at a process's first backward pass, for the devices it knows then."""
+"""Keeps a backward pass on its caller's thread, whose tape has the forward pass, and marks its nodes."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from torch_pjrt._device import patches
+from torch_pjrt._graph.graph import BACKWARD
 from torch_pjrt._shim import native
 
 
-def ensure_queues() -> None:
-    """Have autograd make our queues. If it is too late for that, keep backward passes on their own thread."""
+def connect() -> None:
     outcome: list[bool] = []
     # A new thread is free of the caller's grad mode, dispatch modes and functorch levels.
     trial = threading.Thread(target=lambda: outcome.append(_has_queues()))
     trial.start()
     trial.join()
-    if outcome != [True]:
-        for owner in (torch.autograd, torch.autograd.graph):
-            patches.wrap(owner, "_engine_run_backward", _without_queues)
+    # A pass that starts on the CPU can still reach the device. It needs other threads only for another accelerator.
+    always = outcome != [True] or torch.accelerator.current_accelerator() is None
+
+    def run_backward(original: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        if not (always or any(getattr(root, "is_xla", False) for root in roots)):
+            return original(roots, *args, **kwargs)
+        outer = native.set_phase(BACKWARD)
+        try:
+            native.set_phase(max(outer, BACKWARD))
+            with torch.autograd.set_multithreading_enabled(False):
+                return original(roots, *args, **kwargs)
+        finally:
+            native.set_phase(outer)
+
+    for owner in (torch.autograd, torch.autograd.graph):
+        patches.wrap(owner, "_engine_run_backward", run_backward)
 
 
 def _has_queues() -> bool:
+    """Autograd makes its device queues once, at a process's first backward pass, for the devices it knows then."""
     leaf = torch.empty(1, device=f"xla:{native.device_count() - 1}", requires_grad=True)
     try:
-        torch.autograd.grad(leaf.view(1), leaf, leaf.detach())
+        # As `torch.autograd.grad`, which would import sympy to compare the shapes.
+        engine = torch.autograd.Variable._execution_engine
+        engine.run_backward((leaf.view(1),), (leaf.detach(),), False, False, (leaf,), False, accumulate_grad=False)
     except RuntimeError:
         return False
     return True
-
-
-def _without_queues(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with torch.autograd.set_multithreading_enabled(False):
-        return original(*args, **kwargs)

@@ -1,42 +1,56 @@
-"""Plans an op that is written in terms of other ops: they are captured once, and become its lowering."""
+"""Plans an op by torch's own decomposition: the ops that it calls are captured once, and become its lowering."""
 
-import functools
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from jax import Array
+from torch._decomp import decomposition_table
 
-from torch_pjrt._lowering.context import Op, Unsupported
-from torch_pjrt._lowering.table import Lowering, decompositions
-from torch_pjrt._trace import capture, planner, recorder
-from torch_pjrt._trace.calls import Call, Operand, leaves, map_leaves
-from torch_pjrt._trace.operators import Operator
+from torch_pjrt._graph.arguments import Operand, leaves, map_leaves
+from torch_pjrt._graph.operators import Operator
+from torch_pjrt._graph.plans import Plan
+from torch_pjrt._lowering.context import Context, Unsupported
+from torch_pjrt._lowering.table import Lowering
+from torch_pjrt._record import capture, planner, recorder
+from torch_pjrt._record.calls import Call
 
 _in_progress: set[Hashable] = set()
 
 
-def plan_decomposed(call: Call, functional: Operator | None) -> planner.Planned:
+def has_decomposition(operator: Operator) -> bool:
+    """Those that make views or change shapes cannot be captured."""
+    is_plain = not operator.returns_view and torch.Tag.inplace_view not in operator.overload.tags
+    return is_plain and operator.overload in decomposition_table
+
+
+def plan_decomposed(call: Call, functional: Operator | None) -> Plan:
     operator = functional or call.operator
     planner.check_call(call)
     count = len(operator.arguments)
-    identity = (operator, call.template[:count])
-    with recorder.lock:
-        if identity in _in_progress:
-            raise Unsupported("its decomposition calls it")
-        _in_progress.add(identity)
-        try:
-            segment = _capture(operator, call.arguments[:count], call.device)
-        except recorder.CutInCapture as error:
-            raise Unsupported("its decomposition needs the host") from error
-        finally:
-            _in_progress.remove(identity)
+    attempt = (threading.get_ident(), operator, call.template[:count])
+    if attempt in _in_progress:
+        raise Unsupported("its decomposition calls it")
+    _in_progress.add(attempt)
+    try:
+        segment = _capture(operator, call.arguments[:count], call.device)
+    except recorder.CutInCapture as error:
+        raise Unsupported("its decomposition needs the host") from error
+    except Exception as error:  # the CPU has accepted the call, so the fault is the decomposition's
+        raise Unsupported(f"its decomposition does not serve these arguments ({error})") from error
+    finally:
+        _in_progress.remove(attempt)
     is_operand = [isinstance(leaf, Operand) for leaf in leaves(call.template[:count])]
 
-    def lower(op: Op, *arguments: Any) -> list[Array | None]:
-        return segment(op, [leaf for leaf, wanted in zip(leaves(arguments), is_operand) if wanted])
+    def lower(op: Context, *arguments: Any) -> list[Array | None]:
+        results = segment(op, [leaf for leaf, wanted in zip(leaves(arguments), is_operand) if wanted])
+        found = [None if result is None else (result.shape, result.dtype) for result in results]
+        if len(found) != len(op.results) or any(spec not in (None, each) for spec, each in zip(op.results, found)):
+            raise Unsupported("its decomposition gives other shapes or dtypes than the CPU")
+        return results
 
-    return planner.plan_call(call, Lowering(lower, draws=segment.draws), functional)
+    return planner.plan_call(call, Lowering(lower, draws=segment.draws, identity=segment.identity), functional)
 
 
 def _capture(operator: Operator, arguments: Any, device: int) -> capture.Segment:
@@ -47,19 +61,11 @@ def _capture(operator: Operator, arguments: Any, device: int) -> capture.Segment
     args, kwargs = operator.keywords(stand_ins)
 
     def run() -> list[torch.Tensor | None]:
-        returned = _function_for(operator)(*args, **kwargs)
+        returned = decomposition_table[operator.overload](*args, **kwargs)
         if returned is NotImplemented:
-            raise Unsupported("its decomposition does not serve these arguments")
+            raise NotImplementedError
         values = [returned] if len(operator.schema.returns) == 1 else list(returned or ())
         fresh = [value for value, position in zip(values, operator.returned_arguments) if position is None]
         return list(leaves([*(stand_ins[position] for position in operator.written), *fresh]))
 
     return capture.capture(run, [leaf for leaf in leaves(stand_ins) if is_on_device(leaf)], device)[0]
-
-
-@functools.cache
-def _function_for(operator: Operator) -> Callable[..., Any]:
-    from torch._decomp import decomposition_table
-
-    function = decompositions[operator.short_name] or decomposition_table.get(operator.overload)
-    return function or (lambda *args, **kwargs: NotImplemented)

@@ -1,7 +1,7 @@
 """Decides, once for each signature, who serves a call: a handler, a lowering, a decomposition or the CPU."""
 
 import functools
-import itertools
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,18 +9,23 @@ from typing import Any
 import torch
 
 from torch_pjrt import _lowering
+from torch_pjrt._cache import Cache
 from torch_pjrt._device import decomposing, fallback, functions
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.handlers import Handler, handlers, load_handlers
+from torch_pjrt._graph import operators
+from torch_pjrt._graph.arguments import tensors_in
+from torch_pjrt._graph.operators import Operator
+from torch_pjrt._graph.plans import Plan
 from torch_pjrt._lowering.context import Unsupported
-from torch_pjrt._lowering.table import Lowering, decompositions, lowerings
+from torch_pjrt._lowering.table import Lowering, lowerings
+from torch_pjrt._record import planner, recorder
+from torch_pjrt._record.calls import Call
+from torch_pjrt._runtime import source
 from torch_pjrt._shim import native
-from torch_pjrt._trace import operators, planner, recorder
-from torch_pjrt._trace.calls import Call, tensors_in
-from torch_pjrt._trace.operators import Operator
 
 MOST_SIGNATURES = 8192
-Answer = native.Recipe | Callable[[list[Any]], list[Any]]
+_ROUTE_BYTES = 8  # at the start of a call's key
 
 
 @dataclass
@@ -28,81 +33,83 @@ class Route:
     operator: Operator
     handler: Handler | None = None
     lowering: Lowering | None = None
-    decomposes: bool = False
     functional: Operator | None = None  # whose lowering or decomposition this form of an op uses
     runtime: frozenset[int] = frozenset()
-    plan: Callable[[Call], planner.Planned] | None = None  # in place of a lowering
+    plan: Callable[[Call], Plan] | None = None  # in place of a lowering
 
 
 _routes: list[Route] = []
-recipes: dict[bytes, native.Recipe] = {}  # the shim looks here first
-_answers: dict[bytes, Answer] = {}  # for calls that need Python each time
+_adding = native.Lock()
+plans = Cache[bytes, object](MOST_SIGNATURES)  # the shim looks here first
+_servers = Cache[bytes, Callable[[list[Any]], list[Any]]](MOST_SIGNATURES)  # for calls that Python serves each time
 overridden: set[str] = set()  # ops whose xla kernel is a user's, which has to see every call
 
 
 def connect() -> None:
     _lowering.load_families()
     load_handlers()
-    callbacks = (resolve, recorder.record, _fall_back)
-    native.connect(recipes, *map(hidden_from_dynamo, callbacks))  # type: ignore[arg-type]
-    served = {*handlers, *lowerings, *decompositions}
-    bases = {name.partition(".")[0] for name in served}
+    callbacks = (resolve, _route_late, _fall_back, recorder.tape_for, recorder.hand_over, recorder.review)
+    hidden_from_dynamo(type(source.file_roles).__missing__)
+    native.connect(plans, source.file_roles, *map(hidden_from_dynamo, callbacks))  # type: ignore[arg-type]
+    bases = {name.partition(".")[0] for name in (*handlers, *lowerings)}
     in_place = {f"__i{base[2:]}" if base.startswith("__") else f"{base}_" for base in bases}
-    for base in sorted(bases | in_place):
-        for operator in operators.forms_of(f"aten::{base}"):
-            if route := _route_for(operator):
-                _add_route(route)
-    _add_route(Route(functions.APPLY, runtime=functions.RUNTIME, plan=functions.plan))
+    routes = [_route_for(form) for base in sorted(bases | in_place) for form in operators.forms_of(f"aten::{base}")]
+    for route in filter(None, [*routes, Route(functions.APPLY, runtime=functions.RUNTIME, plan=functions.plan)]):
+        native.add_kernel(route.operator.namespace, route.operator.short_name, _add_route(route))
 
 
-def _add_route(route: Route) -> None:
-    _routes.append(route)
+@functools.cache
+def route_id(name: str) -> int:
+    return next(index for index, route in enumerate(_routes) if route.operator.short_name == name)
+
+
+def _add_route(route: Route) -> native.Route:
+    with _adding:
+        index = len(_routes)
+        _routes.append(route)
     mask = sum(1 << position for position in route.runtime)
-    native.route(route.operator.namespace, route.operator.short_name, len(_routes) - 1, mask)
+    plans_each_value = route.lowering is not None and route.lowering.plans_each_value
+    return native.Route(index, mask, plans_each_value, bool(route.operator.written))
+
+
+def _route_late(name: str, overload: str) -> native.Route | None:
+    """For an ATen op with no lowering, such as one that a later torch adds: torch's decomposition, if any."""
+    operator = Operator(torch._C._get_schema(name, overload))
+    for form in filter(None, [operator.functional, operator]):
+        if decomposing.has_decomposition(form):
+            return _add_route(Route(operator, functional=None if form is operator else form))
+    return None
 
 
 def _route_for(operator: Operator) -> Route | None:
-    def is_served(name: str) -> bool:
-        return name in lowerings or name in decompositions
-
-    functional = None if is_served(operator.short_name) else operator.functional
-    name = (functional or operator).short_name
-    handler = handlers.get(operator.short_name)
-    if handler is None and not is_served(name):
+    functional = None if operator.short_name in lowerings else operator.functional
+    handler, lowering = handlers.get(operator.short_name), lowerings.get((functional or operator).short_name)
+    if handler is None and lowering is None:
         return None
     if operator.has_kernel("CompositeImplicitAutograd"):  # a kernel of ours would cost it its gradient
         return None
-    lowering = lowerings.get(name)
     runtime = frozenset() if lowering is None else planner.runtime_positions(operator, lowering)
-    return Route(operator, handler, lowering, name in decompositions, functional, runtime)
+    return Route(operator, handler, lowering, functional, runtime)
 
 
-def resolve(route_id: int, key: bytes, arguments: list[Any]) -> native.Recipe | list[Any]:
-    """The shim's slow path. Returns the recipe to record the call by, or the results of having served it."""
+def resolve(route_id: int, key: bytes, arguments: list[Any]) -> object:
+    """The shim's slow path. Returns the plan to record the call by, or a list of the results of having served it."""
     route = _routes[route_id]
     if route.handler is not None:
-        result = route.handler.function(*arguments)
+        result = route.handler(*arguments)
         if result is not NotImplemented:
             return [result] if len(route.operator.schema.returns) == 1 else list(result or ())
-    needs_python = route.handler is not None and route.handler.every_call
-    if route.lowering is not None and route.lowering.shape_from_numbers:
-        key, needs_python = key + repr([a for a in arguments if isinstance(a, int | float)]).encode(), True
-    answer = _answers.get(key)
-    if answer is None:
-        answer = _decide(route, arguments)
-        _remember(recipes if isinstance(answer, native.Recipe) and not needs_python else _answers, key, answer)
-    return answer if isinstance(answer, native.Recipe) else answer(arguments)
+    if (server := _servers.find(key)) is None:
+        if key in plans:  # the route is intercepted
+            return plans[key]
+        answer = _decide(route, arguments, hashlib.blake2b(key[_ROUTE_BYTES:], digest_size=16).hexdigest())
+        if isinstance(answer, Plan):
+            return plans.put(key, native.native_plan(answer))
+        server = _servers.put(key, answer)
+    return server(arguments)
 
 
-def _remember(table: dict[bytes, Any], key: bytes, answer: Answer) -> None:
-    with recorder.lock:
-        if len(table) >= MOST_SIGNATURES:
-            for oldest in list(itertools.islice(table, MOST_SIGNATURES // 4)):
-                del table[oldest]
-        table[key] = answer
-
-
-def _decide(route: Route, arguments: list[Any]) -> Answer:
+def _decide(route: Route, arguments: list[Any], key: str) -> Plan | Callable[[list[Any]], list[Any]]:
     operator = route.operator
     is_foreach = operator.base.startswith("_foreach_")
     try:
@@ -111,7 +118,7 @@ def _decide(route: Route, arguments: list[Any]) -> Answer:
         if is_foreach and not all(t.is_xla for t in arguments[0]):
             raise Unsupported
         _check_devices(operator, arguments)
-        return _plan(route, arguments).recipe()
+        return _plan(route, Call(operator, arguments, route.runtime, f"{operator.name} {key}"))
     except planner.NeedsResize as resize:
         return functools.partial(_resize_and_call, operator, resize.layouts)
     except Unsupported as reason:
@@ -120,17 +127,12 @@ def _decide(route: Route, arguments: list[Any]) -> Answer:
         return functools.partial(fallback.run_on_cpu, operator, why=str(reason))
 
 
-def _plan(route: Route, arguments: list[Any]) -> planner.Planned:
-    call = Call(route.operator, arguments, route.runtime)
+def _plan(route: Route, call: Call) -> Plan:
     if route.plan is not None:
         return route.plan(call)
     if route.lowering is not None:
-        try:
-            return planner.plan_call(call, route.lowering, route.functional)
-        except Unsupported:
-            if not route.decomposes or len(call.slots) > sum(o.offset_slot is not None for o in call.operands):
-                raise  # a decomposition would take this call's run-time numbers for constants
-    if not route.decomposes:
+        return planner.plan_call(call, route.lowering, route.functional)
+    if route.handler is not None:
         raise Unsupported("it has no lowering for these arguments")
     return decomposing.plan_decomposed(call, route.functional)
 

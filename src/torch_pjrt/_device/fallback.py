@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-from torch_pjrt._device import guards, transfer
+from torch_pjrt._device import guards
+from torch_pjrt._device.ops import transfer
+from torch_pjrt._graph import views
+from torch_pjrt._graph.arguments import map_leaves, tensors_in
+from torch_pjrt._graph.operators import Operator
+from torch_pjrt._record.calls import device_of
 from torch_pjrt._runtime.metrics import count_fallback
 from torch_pjrt._shim import native
-from torch_pjrt._trace import views
-from torch_pjrt._trace.calls import device_of, map_leaves, tensors_in
-from torch_pjrt._trace.operators import Operator
 
 
 def run_on_cpu(operator: Operator, arguments: Sequence[Any], why: str = "it has no lowering") -> list[Any]:

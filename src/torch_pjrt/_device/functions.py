@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from torch_pjrt._graph.operators import Operator
+from torch_pjrt._graph.plans import Plan
+from torch_pjrt._graph.views import View
 from torch_pjrt._lowering.table import Lowering
-from torch_pjrt._trace import planner
-from torch_pjrt._trace.calls import Call
-from torch_pjrt._trace.operators import Operator
-from torch_pjrt._trace.views import View
+from torch_pjrt._record import planner
+from torch_pjrt._record.calls import Call
 
 _library = torch.library.Library("torch_pjrt", "DEF")
 _library.define("apply(int function, Tensor[] tensors, Scalar[] numbers) -> Tensor[]")
@@ -40,6 +41,6 @@ class ArrayFunction:
         return APPLY([self._token, tensors, numbers])[0]
 
 
-def plan(call: Call) -> planner.Planned:
+def plan(call: Call) -> Plan:
     token, tensors, numbers = call.arguments
     return planner.plan_function(call, *_functions[token].prepare(tensors, numbers))

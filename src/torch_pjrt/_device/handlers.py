@@ -2,35 +2,31 @@
 
 A handler takes the op's arguments in the schema's order, as real tensors, and returns the op's
 result, or NotImplemented to leave the call to the lowering. A call that it leaves is remembered
-by its signature, so the handler must decide by metadata alone, unless it asks for `every_call`.
+by its signature, so the handler must decide by metadata alone.
 """
 
 import importlib
+import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from torch_pjrt._device import ops
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
-class Handler:
-    function: Callable[..., Any]
-    every_call: bool
-
-
+Handler = Callable[..., Any]
 handlers: dict[str, Handler] = {}
-_MODULES = ["batch_statistics", "dynamic_shapes", "layouts", "linalg", "sequences", "steps", "subscripts", "transfer"]
 
 
 def load_handlers() -> None:
-    for name in _MODULES:
-        importlib.import_module(f"{__package__}.{name}")
+    for module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):
+        importlib.import_module(module.name)
 
 
-def handles(names: str, every_call: bool = False) -> Callable[[F], F]:
+def handles(names: str) -> Callable[[F], F]:
     def register(function: F) -> F:
-        handlers.update(dict.fromkeys(names.split(), Handler(function, every_call)))
+        handlers.update(dict.fromkeys(names.split(), function))
         return function
 
     return register

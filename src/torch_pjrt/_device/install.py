@@ -1,6 +1,6 @@
 """Makes the device known to torch, and starts it on first use."""
 
-import threading
+import atexit
 import warnings
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from torch_pjrt._device import guards, module, patches, serialization
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._shim import native
 
-_starting = threading.RLock()
+_starting = native.Lock()
 after_start: list[Callable[[], None]] = []
 
 
@@ -26,7 +26,8 @@ def start() -> None:
     with _starting:
         if native.device_count():
             return
-        from torch_pjrt._device import autograd, dispatch, recurrent, steps
+        from torch_pjrt._device import autograd, dispatch, optimizer_steps
+        from torch_pjrt._device.ops import recurrent
         from torch_pjrt._runtime import client, tuning
 
         try:
@@ -38,8 +39,17 @@ def start() -> None:
         tuning.prepare_process(client.platform())
         dispatch.connect()
         recurrent.connect()
-        steps.connect()
+        optimizer_steps.connect()
         native.open(count, client.total_memory())
-        autograd.ensure_queues()
+        autograd.connect()
+        atexit.register(_shut_down)
         for callback in after_start:
             callback()
+
+
+def _shut_down() -> None:
+    from torch_pjrt._record import known_plans, recorder
+
+    if not native.forked():
+        known_plans.known_plans.save()
+        recorder.shut_down()  # Python prints what it raises, and goes on exiting

@@ -105,13 +105,13 @@ def get_device_name(device: _Device = None) -> str:
 def _sync(reason: str, wait: bool) -> None:
     if native.device_count():
         _index(None)  # raises in a forked child
-        from torch_pjrt._trace import recorder
+        from torch_pjrt._record import recorder
 
         recorder.sync(reason, wait)
 
 
 def synchronize(device: _Device = None) -> None:
-    """Run all pending work, on every device, and wait for it."""
+    """Run this thread's pending work, on every device, and wait for it."""
     if device is not None:
         _index(device)
     _sync("torch.xla.synchronize() was called", wait=True)
@@ -166,8 +166,7 @@ def reset_peak_memory_stats(device: _Device = None) -> None:
 def empty_cache() -> None:
     """Give back the buffers of dead tensors now, and not at the next cut."""
     if is_initialized():
-        from torch_pjrt._trace import executor, recorder
+        from torch_pjrt._record import recorder
 
-        with recorder.lock:
-            executor.wait()
-            recorder.release_dead()
+        recorder.current().finish()
+        native.release_dead()

@@ -5,18 +5,16 @@ They change what happens for xla tensors only. One that no longer finds its targ
 """
 
 import functools
-import importlib.abc
-import importlib.util
 import sys
 import warnings
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from types import MethodType, ModuleType
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 import torch.utils.dlpack
+import wrapt
 
 from torch_pjrt._device import module
 from torch_pjrt._shim import native
@@ -92,34 +90,17 @@ def _warn_missing(target: str) -> None:
     warnings.warn(f"torch_pjrt does not know this torch's {target}. Upgrade torch-pjrt.", stacklevel=3)
 
 
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, patch: Callable[[ModuleType], None]) -> None:
-        self.name, self.patch = name, patch
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self.name:
-            return None
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        spec = importlib.util.find_spec(name)
-        if spec is not None:
-            wrap(spec.loader, "exec_module", self._execute)
-        return spec
-
-    def _execute(self, original: Callable[[ModuleType], None], imported: ModuleType) -> None:
-        original(imported)
-        self.patch(imported)
-
-
 def after_import(name: str, patch: Callable[[ModuleType], None]) -> None:
     """Patch a module that is too slow to import for those who never use it."""
-    if name in sys.modules:
-        patch(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, patch))
+    wrapt.register_post_import_hook(patch, name)
 
 
 def _drop_special_case(function: Any) -> None:
-    """Take "xla" off the function's list of devices that have no real storages, so that sharing survives."""
+    """Take "xla" off the function's list of devices that have no real storages, so that sharing survives.
+
+    The list is a literal in a long function that has no hook. A wrapper would have to repeat the rest of that
+    function for each release of torch, with its hooks, gradients and subclasses, so the literal itself is edited.
+    """
     constants = function.__code__.co_consts
     kept = tuple(tuple(item for item in c if item != "xla") if isinstance(c, tuple) else c for c in constants)
     if kept == constants:
@@ -215,7 +196,7 @@ def _refuse_byteswap(original: Callable[..., Any], storage: torch.UntypedStorage
 def _cut_before_recomputing(original: Callable[..., Any], *args: Any) -> Any:
     """In one program, XLA would merge the recomputation with the forward pass, and keep every activation."""
     if module.is_initialized():
-        from torch_pjrt._trace import recorder
+        from torch_pjrt._record import recorder
 
-        recorder.automatic_cut("activation checkpointing recomputes a block")
+        recorder.keep_apart("activation checkpointing recomputes a block")
     return original(*args)

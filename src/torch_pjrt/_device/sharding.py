@@ -8,10 +8,15 @@ import numpy as np
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from torch_pjrt._execute import placement
+from torch_pjrt._execute.values import Value
+from torch_pjrt._graph.array_types import ArrayType
+from torch_pjrt._graph.graph import Graph
+from torch_pjrt._graph.plans import constraint
+from torch_pjrt._graph.views import View
+from torch_pjrt._passes.shardings import settled_types
+from torch_pjrt._record import recorder
 from torch_pjrt._shim import native
-from torch_pjrt._trace import constraints, placement, recorder
-from torch_pjrt._trace.values import Kind, Value, contents
-from torch_pjrt._trace.views import View
 
 Axes = str | tuple[str, ...] | None  # the mesh axes that one dimension is split over
 
@@ -32,47 +37,52 @@ def mark(tensor: torch.Tensor, mesh: Mesh, spec: Sequence[Axes]) -> None:
     """`tensor` covers its whole storage, whose array has the dimensions in memory order."""
     view = view_of(tensor)
     sharding = named(mesh, [spec[dim] if view.strides[dim] else None for dim in view.order])
-    kind = Kind.of(jax.ShapeDtypeStruct(view.memory_shape, view.array_dtype), sharding)
-    serial, device = native.locate(tensor)[0], tensor.device.index
-    with recorder.lock:
-        is_known = not recorder.stack[-1].private and not recorder.is_pending(serial, device)
-        if not (is_known and _move(contents.get(serial), kind)):
-            recorder.record(constraints.constraint(device, kind), (serial,), (serial,), ())
+    array_type = ArrayType.of(jax.ShapeDtypeStruct(view.memory_shape, view.array_dtype), sharding)
+    storage_id, device = native.locate(tensor)[0], tensor.device.index
+    with recorder.lock_of(device):
+        is_known = not recorder.is_capturing() and not recorder.is_pending(storage_id, device)
+        if not (is_known and _move(native.stored(storage_id), array_type)):
+            native.record(constraint(device, array_type), [storage_id])
 
 
-def _move(value: Value | None, kind: Kind) -> bool:
-    """Give a finished value this kind now, if that takes no program. The tape then looks the same in every step."""
+def _move(value: Value | None, array_type: ArrayType) -> bool:
+    """Give a finished value this type now, if that takes no program. The tape then looks the same in every step."""
     if value is None or value.array is None:
         return False
-    if value.kind is not kind:
+    if value.type is not array_type:
         if type(value.array) is np.ndarray:
-            value.array = value.array.reshape(-1).view(kind.dtype).reshape(kind.shape)
-        elif (value.kind.shape, value.kind.dtype) != (kind.shape, kind.dtype):
+            value.array = value.array.reshape(-1).view(array_type.dtype).reshape(array_type.shape)
+        elif (value.type.shape, value.type.dtype) != (array_type.shape, array_type.dtype):
             return False
-        assert kind.sharding is not None
-        placement.move(value, kind.sharding)
+        assert array_type.sharding is not None
+        placement.move(value, array_type.sharding)
     return True
 
 
 def lay_out_state_like_parameters(optimizer: torch.optim.Optimizer) -> None:
     """After a step, and before it is cut. State that is new, or was just loaded, is on one device until then."""
-    if not Kind.any_on_mesh:
+    if not ArrayType.any_on_mesh:
         return
-    with recorder.lock:
-        for device, tape in list(recorder.stack[-1].items()):
-            settled = constraints.kinds_by_source(tape.nodes, tape.inputs)
-            inputs = {} if recorder.stack[-1].private else dict(zip(tape.serials, tape.inputs))
+    me = recorder.current()
+    for device, tape in list((me.captures[-1] if me.captures else me.tapes).items()):
+        with recorder.lock_of(device):
+            inputs = tape.recording.inputs
+            settled = settled_types(Graph.of(tape.recording.nodes(), len(inputs)), tuple(v.type for v in inputs))
             for parameter, state in optimizer.state.items():
-                source = tape.get(native.locate(parameter)[0]) if getattr(parameter, "is_xla", False) else None
+                source = tape.find(native.locate(parameter)[0]) if getattr(parameter, "is_xla", False) else None
                 if source is None or source not in settled or not isinstance(state, dict):
                     continue
                 for tensor in [tensor for tensor in state.values() if _is_like(tensor, parameter)]:
-                    serial, wanted = native.locate(tensor)[0], settled[source]
-                    if serial in tape and getattr(settled.get(tape[serial]), "sharding", None) == wanted.sharding:
+                    storage_id, wanted = native.locate(tensor)[0], settled[source]
+                    own = tape.find(storage_id)
+                    if own is not None and own in settled and settled[own].sharding == wanted.sharding:
                         continue
-                    kind = Kind.of(jax.ShapeDtypeStruct(wanted.shape, view_of(tensor).array_dtype), wanted.sharding)
-                    if not _move(inputs.get(serial), kind):
-                        recorder.record(constraints.constraint(device, kind), (serial,), (serial,), ())
+                    array_type = ArrayType.of(
+                        jax.ShapeDtypeStruct(wanted.shape, view_of(tensor).array_dtype), wanted.sharding
+                    )
+                    is_input = own is not None and not me.captures
+                    if not (is_input and _move(native.stored(storage_id), array_type)):
+                        native.record(constraint(device, array_type), [storage_id])
 
 
 def _is_like(tensor: Any, parameter: torch.Tensor) -> bool:

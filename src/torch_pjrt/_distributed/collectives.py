@@ -16,9 +16,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from torch_pjrt._device import arrays
 from torch_pjrt._distributed import shards
-from torch_pjrt._runtime import client, compiler, watchdog
+from torch_pjrt._record import recorder
+from torch_pjrt._runtime import client, executables, watchdog
 from torch_pjrt._runtime.metrics import counts
-from torch_pjrt._trace import recorder
 
 _AXIS = "ranks"
 _UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
@@ -93,7 +93,7 @@ class Ranks:
         """Apply `collective` to each rank's flattened tensor, and wait. The result is flat, and where `tensor` is."""
         if tensor.numel() == 0:
             return tensor.new_empty(0)
-        with recorder.lock, client.numerics():
+        with recorder.lock_of(tensor.device.index if tensor.is_xla else 0), client.numerics():
             if tensor.is_xla:
                 local = shards.peek(tensor, "a collective was called", in_order=True)[0]
             else:
@@ -128,4 +128,4 @@ def _program(
         check_vma=False,
     )
     lowered = jax.jit(each).lower(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
-    return compiler.compile_lowered(lowered, (), sharding)
+    return executables.compile_lowered(lowered, sharding)

@@ -40,6 +40,8 @@ def shard_module(model: M, mesh: Mesh, rules: Mapping[str, Sequence[Axes]] | Non
     that axis. What neither of them splits is replicated.
     """
     rules = rules or {}
+    if not isinstance(model, torch.nn.Module) or not isinstance(rules, Mapping):
+        raise TypeError(f"shard_module takes a module and a dict of rules, but got {type(model)} and {type(rules)}")
     meshes.checked_spec(mesh, [fsdp], 1, "shard_module")
     named = list(model.named_parameters(remove_duplicate=False))
     for pattern in rules:
@@ -65,6 +67,8 @@ def from_local(local: torch.Tensor, mesh: Mesh, spec: Sequence[Axes]) -> torch.T
 
     Processes whose devices hold the same part have to give the same values.
     """
+    if not isinstance(local, torch.Tensor):
+        raise TypeError(f"from_local: expected a tensor, got {type(local).__name__}")
     spec = meshes.checked_spec(mesh, spec, local.ndim, "from_local")
     if local.requires_grad:
         raise ValueError("from_local: the tensor requires a gradient, which would be lost. Detach it.")

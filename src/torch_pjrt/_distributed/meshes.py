@@ -56,8 +56,8 @@ def _grid(shape: tuple[int, ...], chosen: Sequence[int] | None) -> np.ndarray:
             raise ValueError(f"Mesh: the shape {shape} takes {needed} devices, but there are {count}")
         return mesh_utils.create_device_mesh(shape)  # follows the links between TPUs
     places = [int(place) for place in chosen]
-    if len(places) != needed or len(set(places) & set(range(count))) != needed:
-        raise ValueError(f"Mesh: the shape {shape} takes {needed} distinct devices of the {count}, but got {places}")
+    if places != list(chosen) or len(places) != needed or len(set(places) & set(range(count))) != needed:
+        raise ValueError(f"Mesh: the shape {shape} takes {needed} distinct devices of the {count}, but got {chosen}")
     return np.array(jax.devices())[places].reshape(shape)
 
 

@@ -12,10 +12,10 @@ from jax.sharding import NamedSharding, Sharding
 from torch_pjrt._device import sharding
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.sharding import Axes
+from torch_pjrt._execute import placement
 from torch_pjrt._lowering import dtypes
-from torch_pjrt._runtime import client
+from torch_pjrt._record import recorder
 from torch_pjrt._shim import native
-from torch_pjrt._trace import placement, recorder
 
 
 class Box(NamedTuple):
@@ -42,16 +42,16 @@ def local_boxes(where: Sharding, shape: tuple[int, ...]) -> dict[Any, Box]:
 def peek(tensor: torch.Tensor, reason: str, in_order: bool = False) -> tuple[jax.Array, tuple[int, ...]]:
     """The array of a tensor that is not empty, and which of its axes each of the tensor's dimensions is.
 
-    With `in_order`, they are in the same order. Hold the recorder's lock while you use the array:
+    With `in_order`, they are in the same order. Hold the device's lock while you use the array:
     the next program may be given its buffer.
     """
     view, index = sharding.view_of(tensor), tensor.device.index
     is_plain = view.is_whole and view.extent == view.numel and not (view.conj or view.neg)
     if is_plain and (not in_order or view.order == tuple(range(tensor.ndim))):
         value = recorder.value_of(native.locate(tensor)[0], index, reason)
-        if value.array is not None and (value.kind.shape, value.kind.dtype) == (view.memory_shape, view.array_dtype):
+        if value.array is not None and (value.type.shape, value.type.dtype) == (view.memory_shape, view.array_dtype):
             if type(value.array) is np.ndarray:
-                placement.move(value, value.kind.sharding or client.sharding_of(index))
+                placement.move(value, value.type.sharding)
             return value.array, tuple(np.argsort(view.order).tolist())
     return peek(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach()), reason)
 
@@ -103,7 +103,7 @@ def layout(tensor: torch.Tensor) -> Layout:
     shape = tuple(tensor.shape)
     if tensor.numel() == 0:
         return Layout(shape, tensor.dtype, None, None, shape, {})
-    with recorder.lock:
+    with recorder.lock_of(tensor.device.index):
         array, dims = peek(tensor, "a tensor's layout was asked for")
     places = {device: place for place, device in enumerate(jax.devices())}
     indices = array.sharding.devices_indices_map(array.shape)

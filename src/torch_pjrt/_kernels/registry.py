@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from torch_pjrt._device import install
+from torch_pjrt._graph import operators
 from torch_pjrt._kernels import routing
-from torch_pjrt._trace import operators
 
 log = logging.getLogger("torch_pjrt.overrides")
 Names = str | Iterable[str] | None

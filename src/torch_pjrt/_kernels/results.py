@@ -7,11 +7,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
+from torch_pjrt._graph.arguments import leaves, map_leaves, tensors_in
+from torch_pjrt._graph.operators import Operator
 from torch_pjrt._lowering.table import lowerings
+from torch_pjrt._record.probing import probe
 from torch_pjrt._shim import native
-from torch_pjrt._trace import probe
-from torch_pjrt._trace.calls import leaves, map_leaves, tensors_in
-from torch_pjrt._trace.operators import Operator
 
 MOST_SIGNATURES = 1024
 

@@ -6,25 +6,37 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from torch_pjrt._device import dispatch
 from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._graph import operators
+from torch_pjrt._graph.operators import Operator
 from torch_pjrt._kernels.results import Results
 from torch_pjrt._shim import native
-from torch_pjrt._trace import operators
-from torch_pjrt._trace.operators import Operator
-
-if TYPE_CHECKING:
-    from torch_pjrt._kernels.registry import Override
 
 BACKEND_KEYS = ("XLA", "CPU", "CUDA", "HPU", "IPU", "MPS", "MTIA", "XPU", "PrivateUse1")
+
+
+class Override(Protocol):
+    """What routing needs to know of one."""
+
+    @property
+    def dsl_name(self) -> str: ...
+    @property
+    def override_fn(self) -> Callable[..., Any]: ...
+    @property
+    def cond(self) -> Callable[..., Any] | None: ...
+    @property
+    def unconditional_override(self) -> bool: ...
+
+
 _routers: dict[tuple[str, str], "_Router"] = {}
 
 
-def route(op_symbol: str, dispatch_key: str, chain: Sequence["Override"]) -> None:
+def route(op_symbol: str, dispatch_key: str, chain: Sequence[Override]) -> None:
     """Have these overrides tried in order. With none, the dispatcher is as it was."""
     if dispatch_key == "XLA" and not native.device_count():
         return  # the device's own kernels come when it starts, and then the registry calls again
@@ -51,7 +63,7 @@ class _Position(threading.local):
 
 class _Router:
     def __init__(self, operator: Operator, dispatch_key: str) -> None:
-        self.operator, self.chain, self.position = operator, list["Override"](), _Position()
+        self.operator, self.chain, self.position = operator, list[Override](), _Position()
         # Such an op has no derivative of its own, so its kernel has to run where autograd sees what it calls.
         self.is_composite = operator.has_kernel("CompositeImplicitAutograd") and (
             operator.has_kernel(f"Autograd{dispatch_key}")
@@ -84,7 +96,7 @@ class _Router:
 
         return kernel
 
-    def _try(self, node: "Override", args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _try(self, node: Override, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not (node.unconditional_override or node.cond is None or node.cond(*args, **kwargs)):
             return NotImplemented
         with contextlib.nullcontext() if self.is_composite else torch._C._DisableAutocast():

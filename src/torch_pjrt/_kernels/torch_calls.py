@@ -18,15 +18,16 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from torch.utils import _pytree as pytree
 
+from torch_pjrt._cache import Cache
 from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._execute.values import Failure, Value, poison
 from torch_pjrt._kernels.scopes import call_in_scope
 from torch_pjrt._kernels.traced import MOST_FUNCTIONS
 from torch_pjrt._lowering import dtypes
-from torch_pjrt._lowering.context import PASSED, Op
+from torch_pjrt._lowering.context import PASSED, Context
+from torch_pjrt._record import capture, planner, recorder
 from torch_pjrt._runtime import client
 from torch_pjrt._shim import native
-from torch_pjrt._trace import capture, planner, recorder
-from torch_pjrt._trace.values import Failure, Value, contents
 
 Flat = Callable[..., Sequence[torch.Tensor]]
 _SEED = 0x5EED_0F_CA11_70_4C4  # marks, among a capture's numbers, where the caller's random key goes
@@ -76,7 +77,7 @@ class _Program:
         remaining, seed = iter(arrays), lax.bitcast_convert_type(seed, np.int64)
         constants = [next(remaining) if is_given else None for is_given in self.segment.constants]
         numbers = [seed if number == _SEED else number for number in self.segment.numbers]
-        op = Op((), None, planner.matmul_precision(), client.platform(), None)
+        op = Context((), None, planner.matmul_precision(), client.platform(), None)
         results: list[Any] = replace(self.segment, constants=constants, numbers=numbers)(op, list(remaining))
         for code in op.codes:  # a JAX program cannot raise
             results = [jnp.where(code == PASSED, r, jnp.nan) if dtypes.is_inexact(r.dtype) else r for r in results]
@@ -85,14 +86,14 @@ class _Program:
         return [result.astype(dtype) for result, dtype in zip(results, wanted)]
 
 
-_programs: dict[Any, _Program] = {}  # equal captures share a function, and so JAX's caches
+_programs = Cache[Any, _Program](MOST_FUNCTIONS)  # equal captures share a function, and so JAX's caches
 
 
 def _capture(function: Flat, arrays: Sequence[Array]) -> tuple[_Program, list[Any]]:
     """The program, and the values of the outside tensors that it reads."""
     device = torch.device("xla", native.checked_index(-1))
-    with recorder.lock, jax.core.eval_context(), torch.inference_mode(False), torch.enable_grad():
-        if not recorder.stack[-1].private:
+    with native.Lock(), jax.core.eval_context(), torch.inference_mode(False), torch.enable_grad():
+        if not recorder.is_capturing():
             recorder.sync("call_torch() was called")
         oldest = native.locate(torch.empty(1, device=device))[0]
         stand_ins = [torch.empty(a.shape, dtype=dtypes.to_torch(a.dtype), device=device) for a in arrays]
@@ -105,42 +106,42 @@ def _capture(function: Flat, arrays: Sequence[Array]) -> tuple[_Program, list[An
             segment, _ = capture.capture(run, stand_ins, device.index)
         except recorder.CutInCapture as error:
             raise RuntimeError(f"call_torch cannot trace this function: {error}") from error
+        finally:
+            for tensor in stand_ins:
+                native.store(native.locate(tensor)[0], poison(Value(), _ESCAPED))
     weights = [constant for constant in segment.constants if constant is not None]
     segment = replace(segment, constants=[constant is not None for constant in segment.constants])
     x64 = jax.enable_x64.value
-    key = (segment.nodes, repr(segment.numbers), *map(tuple, (segment.constants, segment.parameters, segment.results)))
-    if len(_programs) >= MOST_FUNCTIONS:
-        _programs.clear()
-    return _programs.setdefault((key, x64), _Program(segment, x64)), weights
+    key = (segment.graph, repr(segment.numbers), *map(tuple, (segment.constants, segment.parameters, segment.results)))
+    return _programs.find((key, x64)) or _programs.put((key, x64), _Program(segment, x64)), weights
 
 
 @contextlib.contextmanager
 def _marked_draws(index: int) -> Iterator[None]:
     """The generator really advances, so that code which saves and restores its state repeats its draws."""
-    generator = native.default_generator(index)
-    state, was_paused = generator.get_state(), native.pause_draws(False)
-    generator.manual_seed(_SEED)
+    outer, was_paused = native.default_generator(index), native.pause_draws(False)
+    native.stand_in_generator(torch.Generator(f"xla:{index}").manual_seed(_SEED))
     try:
         yield
     finally:
-        generator.set_state(state)
+        native.stand_in_generator(
+            outer if len(recorder.current().captures) > 1 and outer.initial_seed() == _SEED else None
+        )
         native.pause_draws(was_paused)
 
 
 @contextlib.contextmanager
 def _confined(oldest: int) -> Iterator[None]:
     """Refuse writes to storages from before the call, and make the call's own unreadable after it."""
-    tapes = recorder.stack[-1].values()
+    tapes = recorder.current().captures[-1].values()
     try:
         yield
     finally:
-        recorder.release_dead()
-        for tape in tapes:
-            for serial in tape:
-                if serial > oldest and (tape.is_pending(serial) or serial not in contents):
-                    contents[serial] = Value()
-                    contents[serial].poison(_ESCAPED)
-    if any(serial < oldest and tape.is_pending(serial) for tape in tapes for serial in tape):
+        written = [storage for tape in tapes for _, storage in tape.pending()]
+        for storage in written:
+            if storage > oldest:
+                native.store(storage, poison(Value(), _ESCAPED))
+    if any(storage < oldest for storage in written):
         raise RuntimeError(
             "The function given to call_torch writes to a tensor from outside, such as a module's buffer, which "
             "JAX code cannot do. Pass that tensor as an argument and return it, as with torch.func.functional_call."

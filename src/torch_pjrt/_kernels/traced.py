@@ -4,7 +4,6 @@ import functools
 import hashlib
 import itertools
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,19 +12,21 @@ import jax.numpy as jnp
 import torch
 from jax.extend.core import jaxpr_as_fun
 
+from torch_pjrt._cache import Cache
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.functions import ArrayFunction
 from torch_pjrt._kernels.scopes import call_in_scope
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._lowering.table import Lowering
+from torch_pjrt._record import planner
+from torch_pjrt._runtime import executables
 from torch_pjrt._shim import native
-from torch_pjrt._trace import planner
 
 MOST_FUNCTIONS = 256
 _tokens = itertools.count()
 _by_token: weakref.WeakValueDictionary[int, "Traced"] = weakref.WeakValueDictionary()
 _in_graphs: set["Traced"] = set()  # a compiled graph holds only their tokens
-_by_program: OrderedDict[bytes, ArrayFunction] = OrderedDict()
+_by_program = Cache[str, ArrayFunction](MOST_FUNCTIONS)
 
 
 class Traced:
@@ -102,17 +103,19 @@ class Traced:
         with scope():
             lowered = jax.jit(lambda *arrays: evaluate(*arrays), keep_unused=True).lower(*self.specs)
         text = lowered.as_text()
+        main = lowered.compiler_ir().body.operations[0]  # type: ignore[union-attr]
+        # Otherwise it depends on Python objects, or on constants that its text does not show.
+        is_all_in_text = not executables.calls_python(text) and len(main.arguments) == count
+        identity = hashlib.sha256(f"{self.name} {text}".encode()).hexdigest() if is_all_in_text else None
         lowering = Lowering(
-            lambda op, _, arrays, __: call_in_scope(evaluate, scope, arrays[:count]), draws=0, label=self.name
+            lambda op, _, arrays, __: call_in_scope(evaluate, scope, arrays[:count]),
+            draws=0,
+            label=self.name,
+            identity=identity,
         )
         views = [planner.dense_like(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in self.layouts]
         node = ArrayFunction(lambda *_: (lowering, views))
-        main = lowered.compiler_ir().body.operations[0]  # type: ignore[union-attr]
-        if "callback" in text or len(main.arguments) != count:
-            return node  # it depends on Python objects or on constants that its text does not show
-        if len(_by_program) >= MOST_FUNCTIONS:
-            _by_program.popitem(last=False)
-        return _by_program.setdefault(hashlib.sha256(f"{self.name} {text}".encode()).digest(), node)
+        return node if identity is None else _by_program.find(identity) or _by_program.put(identity, node)
 
 
 def _device_for(tensors: Sequence[torch.Tensor], name: str) -> torch.device:

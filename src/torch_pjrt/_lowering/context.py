@@ -33,7 +33,7 @@ class Check:
 
 
 @dataclass
-class Op:
+class Context:
     results: tuple[Any, ...]  # a Spec for each result, as the CPU gives it, or None for an undefined one
     promoted: Any  # the dtype that torch promotes the first two arguments to
     precision: lax.Precision  # for matrix products and convolutions

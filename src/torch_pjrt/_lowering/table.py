@@ -1,6 +1,6 @@
 """The table from op names, such as "add.Tensor", to lowerings.
 
-A lowering takes an `Op` and then all of the op's arguments in the schema's order, and returns the
+A lowering takes a `Context` and then all of the op's arguments in the schema's order, and returns the
 new values of the arguments that it writes, followed by the op's new tensors (None for an undefined
 one). In-place and out= forms are derived from the functional op's lowering.
 """
@@ -24,22 +24,24 @@ class Lowering:
     overwrites: bool = False
     # From the arguments by name, those that it writes although the schema does not say so.
     also_writes: Callable[[Mapping[str, Any]], Sequence[str]] = lambda arguments: ()
-    # Fake tensors plan it, not the CPU's kernel: neither zeros nor ones are valid input, or only CUDA takes it.
+    # It is planned by a dry run alone: neither zeros nor ones are valid input.
     needs_real_data: bool = False
     # Each new value of its run-time numbers is planned, though they share a program. For numbers that decide
     # a result's shape, or that torch checks against each other or against a size.
-    shape_from_numbers: bool = False
+    plans_each_value: bool = False
     # It gets lists of one tensor, and is applied to each element of the real lists.
     foreach: bool = False
     # Offsets taken from the generator. By default, one for a random op.
     draws: int | None = None
     # What errors and profiles call it, if not by the op's name.
     label: str | None = None
+    # For one that is not in the table: a name that means this very computation in every process.
+    identity: str | None = None
 
 
 lowerings: dict[str, Lowering] = {}
-# Ops written in terms of other torch ops. None stands for torch's own decomposition.
-decompositions: dict[str, Callable[..., Any] | None] = {}
+# Those of them that are this package's own, with their names.
+shipped: dict[Lowering, str] = {}
 
 
 def lowers(names: str, **options: Any) -> Callable[[F], F]:
@@ -63,18 +65,3 @@ def lowers_each(names: str, single: str) -> None:
 
     for name in names.split():
         lowerings[name] = replace(lowering, function=each, foreach=True)
-
-
-def decomposed(names: str) -> None:
-    """Use torch's own decompositions for these ops, where no lowering serves the call."""
-    decompositions.update(dict.fromkeys(names.split()))
-
-
-def decomposes(names: str) -> Callable[[F], F]:
-    """Register torch code, which takes the op's arguments as Python would pass them, as these ops."""
-
-    def register(function: F) -> F:
-        decompositions.update(dict.fromkeys(names.split(), function))
-        return function
-
-    return register

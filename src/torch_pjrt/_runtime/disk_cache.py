@@ -1,4 +1,4 @@
-"""Compiled programs on disk. Anything wrong with the folder or an entry is a miss.
+"""Compiled programs and plans on disk. Anything wrong with the folder or an entry is a miss.
 
 JAX's own cache is switched on for the whole process, which would change how the user's JAX code behaves.
 """
@@ -11,37 +11,44 @@ import pickle
 import platform
 import stat
 import tempfile
+import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import jaxlib
-from jax.experimental import serialize_executable
+import torch
+from jax.experimental import serialize_executable as serialization
 
-from torch_pjrt._runtime import settings
+from torch_pjrt._runtime import client, settings
 
 MOST_BYTES = 2 << 30
 MOST_ENTRIES = 4096
 _SUFFIX = ".pjrt"
+_PACKAGE = Path(__file__).parents[1]
 
 
-def entry_for(lowered: jax.stages.Lowered, overrides: Mapping[str, Any], devices: Sequence[Any]) -> Path | None:
-    """Where this program is kept, or None if it is not to be."""
-    flags = os.environ.get("XLA_FLAGS", "") + os.environ.get("LIBTPU_INIT_ARGS", "")
-    dumps = "xla_dump" in flags or any(name.startswith("xla_dump") for name in overrides)
-    if settings.cache_folder is None or dumps or any(d.process_index != jax.process_index() for d in devices):
-        return None
-    text = lowered.as_text()
-    if "callback" in text:  # it refers to Python objects of this process
-        return None
-    hardware = [(d.id, d.device_kind, d.client.platform_version) for d in devices]
-    described = (jax.__version__, jaxlib.__version__, _host(), hardware, flags, sorted(overrides.items()), text)
+def takes(overrides: Mapping[str, Any], devices: Sequence[Any]) -> bool:
+    """Whether a program with these options, on these devices, is to be kept."""
+    dumps = "xla_dump" in _flags() or any(name.startswith("xla_dump") for name in overrides)
+    is_local = all(device.process_index == jax.process_index() for device in devices)
+    return settings.cache_folder is not None and is_local and not dumps
+
+
+def entry_for(description: str, overrides: Mapping[str, Any], devices: Sequence[Any]) -> Path:
+    """Its name covers the description and everything else that could change what is kept."""
+    assert settings.cache_folder is not None
+    versions = (torch.__version__, torch.version.git_version, jax.__version__, jaxlib.__version__, _own_source())
+    jax_settings = sorted((name, repr(value)) for name, value in jax.config.values.items())
+    hardware = (_host(), _topology(), [(d.id, d.device_kind, d.client.platform_version) for d in devices])
+    described = (versions, jax_settings, hardware, _flags(), sorted(overrides.items()), description)
     return settings.cache_folder / (hashlib.sha256(repr(described).encode()).hexdigest() + _SUFFIX)
 
 
-def load(entry: Path, devices: Sequence[Any]) -> jax.stages.Compiled | None:
+def read(entry: Path) -> Any:
+    """What was written there, or None."""
     try:
         with entry.open("rb") as file:
             # An entry is code, so only this user may have written it.
@@ -50,29 +57,43 @@ def load(entry: Path, devices: Sequence[Any]) -> jax.stages.Compiled | None:
             checksum, payload = file.read(32), file.read()
         if checksum != _checksum(entry, payload):
             return None
-        executable, inputs, outputs = pickle.loads(zlib.decompress(payload))
-        compiled = serialize_executable.deserialize_and_load(
-            executable, inputs, outputs, backend=devices[0].client, execution_devices=devices
-        )
+        content = pickle.loads(zlib.decompress(payload))
     except Exception:
         return None
     with contextlib.suppress(OSError):
-        entry.touch()  # the entries used longest ago go first
-    return compiled
+        _mark_used(entry)
+    return content
 
 
-def store(entry: Path, compiled: jax.stages.Compiled) -> None:
+def write(entry: Path, make_content: Callable[[], Any]) -> None:
     with contextlib.suppress(Exception):  # a full disk, a read-only folder, a plugin that cannot serialize
-        payload = zlib.compress(pickle.dumps(serialize_executable.serialize(compiled)), 1)
+        payload = zlib.compress(pickle.dumps(make_content()), 1)
         entry.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         descriptor, partial = tempfile.mkstemp(_SUFFIX, "partial-", entry.parent)
         try:
             with open(descriptor, "wb") as file:
                 file.write(_checksum(entry, payload) + payload)
             os.replace(partial, entry)
+            _mark_used(entry)
         finally:
             Path(partial).unlink(missing_ok=True)
         _evict(entry.parent)
+
+
+def serialize_executable(compiled: jax.stages.Compiled) -> Any:
+    return serialization.serialize(compiled)
+
+
+def load_executable(serialized: Any, devices: Sequence[Any]) -> jax.stages.Compiled | None:
+    with contextlib.suppress(Exception), client.numerics():
+        executable, inputs, outputs = serialized
+        return serialization.deserialize_and_load(executable, inputs, outputs, devices[0].client, devices)
+    return None
+
+
+def _mark_used(entry: Path) -> None:
+    """The entries used longest ago go first. The file system's own clock is too coarse to order them."""
+    os.utime(entry, ns=(time.time_ns(),) * 2)
 
 
 def _evict(folder: Path) -> None:
@@ -101,3 +122,26 @@ def _host() -> str:
     with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as lines:
         return next(line for line in lines if line.startswith(("flags", "Features")))
     return f"{platform.machine()} {platform.processor()} {platform.node()}"
+
+
+def _flags() -> str:
+    return os.environ.get("XLA_FLAGS", "") + os.environ.get("LIBTPU_INIT_ARGS", "")
+
+
+@functools.cache
+def _topology() -> list[Any]:
+    """How the devices are joined decides a program's collectives, and the cores how the CPU platform splits work."""
+    names = ("id", "process_index", "coords", "core_on_chip", "slice_index")
+    return [
+        len(os.sched_getaffinity(0)),
+        *([getattr(device, name, None) for name in names] for device in jax.devices()),
+    ]
+
+
+@functools.cache
+def _own_source() -> str:
+    """A release's number would not do: an editable install changes without it."""
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in ("*.py", "*.h") for path in _PACKAGE.rglob(pattern)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

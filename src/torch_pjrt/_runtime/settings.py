@@ -30,4 +30,5 @@ def _folder(variable: str, default: str) -> Path | None:
 
 mode = _choice("TORCH_PJRT_MODE", _MODES)
 malloc = "on" if _choice("TORCH_PJRT_MALLOC", _ON + _OFF) in _ON else "off"
+shows_progress = _choice("TORCH_PJRT_PROGRESS", _ON + _OFF) in _ON
 cache_folder = _folder("TORCH_PJRT_CACHE", "programs")

@@ -45,15 +45,21 @@ def compile_options(platform: str) -> dict[str, bool | int | float | str]:
     }
 
 
+def work_of_recording(platform: str) -> int:
+    """About how many elements a device reads and writes in the time that the host takes to record one op."""
+    return 25_000 if platform == "cpu" else 2_500_000  # the second is an estimate, from 1 TB/s and 10 µs
+
+
 def prefers_own_thread(allocated_bytes: int) -> bool:
     """Whether a program on one device that allocates this much gains more from `on_this_thread` than from overlap."""
     return _keeps_freed_memory and allocated_bytes > _LARGEST_KEPT_BY_THREADS
 
 
 def on_this_thread(launch: Callable[[], Any]) -> Any:
-    """Run a program to its end here, where its buffers come from memory that glibc kept. Hold the recorder's lock.
+    """Run a program to its end here, where its buffers come from memory that glibc kept. Hold the device's lock.
 
-    PJRT's CPU client has no switch for that, but it does so for any program that a host callback launches.
+    PJRT's CPU client runs a program on the caller's thread if a host callback launches it. Nothing else serves:
+    its one switch holds for the whole client, which the user's JAX code shares, and it takes no allocator.
     """
     outcome: Future[Any] = Future()
     _launches.append((launch, outcome))

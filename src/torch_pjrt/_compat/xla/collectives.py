@@ -13,8 +13,8 @@ from torch import Tensor
 from torch_pjrt._compat.xla import nests, world
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._distributed import collectives
+from torch_pjrt._record import recorder
 from torch_pjrt._runtime import peers
-from torch_pjrt._trace import recorder
 
 Groups = Sequence[Sequence[int]] | None
 REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "sum", "mul", "and", "or", "min", "max"
@@ -42,13 +42,13 @@ def _ranks(members: tuple[int, ...]) -> collectives.Ranks:
 def _run(members: tuple[int, ...], collective: Callable[..., Any], tensor: Tensor, option: Any = None) -> Tensor:
     if len(members) == 1:
         return tensor.detach().flatten().clone()
-    with recorder.lock:
-        # Scripts call these in regions with full_graph=True, as for torch_xla they are part of the graph.
-        policy, recorder.policy = recorder.policy, replace(recorder.policy, before_cut=None)
-        try:
-            return _ranks(members).run(collective, tensor, option)
-        finally:
-            recorder.policy = policy
+    me = recorder.current()
+    # Scripts call these in regions with full_graph=True, as for torch_xla they are part of the graph.
+    policy, me.policy = me.policy, replace(me.policy, before_cut=None)
+    try:
+        return _ranks(members).run(collective, tensor, option)
+    finally:
+        me.policy = policy
 
 
 def _reduce(

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import torch
 
-import torch_pjrt
 from torch_pjrt._compat.xla import world
 from torch_pjrt._device import module
 from torch_pjrt._device.module import _Device
@@ -19,7 +18,7 @@ _SEEDS = 1 << 64
 
 def device(index: int | None = None) -> torch.device:
     world.start()
-    return torch_pjrt.device(index)
+    return torch.device("xla", module._index(index))
 
 
 def device_count() -> int:

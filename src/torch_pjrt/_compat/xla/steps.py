@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-import torch_pjrt
 from torch_pjrt._compat.xla import collectives, world
 from torch_pjrt._compiler import regions
+from torch_pjrt._device import module
 from torch_pjrt._device.dynamo import hidden_from_dynamo
-from torch_pjrt._trace import recorder
+from torch_pjrt._record import recorder
 
 _closures: deque[Callable[[], Any]] = deque()
 get_custom_compile_options = regions.get_custom_compile_options
@@ -34,7 +34,7 @@ def _call_closures() -> None:
 
 @hidden_from_dynamo
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
-    torch_pjrt.sync(wait)
+    module._sync("torch_xla.sync() was called", wait)
     _call_closures()
 
 
@@ -42,7 +42,7 @@ mark_step = sync
 
 
 def wait_device_ops(devices: Sequence[Any] = ()) -> None:
-    torch_pjrt.sync(wait=True)
+    module.synchronize()
 
 
 def optimizer_step(
@@ -113,5 +113,5 @@ class _Step:
 
     @hidden_from_dynamo
     def _end(self) -> None:
-        if recorder.policy.automatic_cuts:
+        if recorder.current().policy.automatic_cuts:
             _call_closures()

@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from torch_pjrt._device import module
 from torch_pjrt._distributed.checkpoints import files, matching, outlines, parts
-from torch_pjrt._trace import recorder
+from torch_pjrt._record import recorder
+from torch_pjrt._shim import native
 
 _SHARED_ERRORS = (KeyError, TypeError, ValueError)  # raised as such on the other processes too
 
@@ -26,7 +27,9 @@ def save(state: Mapping[str, Any], folder: str | os.PathLike[str]) -> None:
     """
     root = _checked(state, folder, "save")
     leaves: dict[outlines.Keys, Any] = {}
-    with recorder.lock:
+    with contextlib.ExitStack() as locks:
+        for device in range(native.device_count()):  # or another thread could donate the arrays
+            locks.enter_context(recorder.lock_of(device))
         with _on_all_or_none():
             mine = (files.next_version(root), outlines.split(dict(state.items()), leaves))
             module._sync(parts.REASON, wait=True)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -157,7 +158,8 @@ class Load:
         if isinstance(before, Mapping) and not isinstance(saved, Mapping):
             raise _mismatch(target, saved, keys)
         if isinstance(target, torch.nn.Module) and (extra := [str(key) for key in saved if key not in before]):
-            raise ValueError(f"Cannot load {dotted(keys)}: the checkpoint has {', '.join(extra)}, which it lacks.")
+            warnings.warn(f"{dotted(keys)} has no {', '.join(extra)}, so those are not loaded.", stacklevel=2)
+            saved = {key: value for key, value in saved.items() if key in before}
         if isinstance(target, torch.optim.Optimizer) and {"state", "param_groups"} <= before.keys():
             state, load = self._optimizer(target, saved, keys), functools.partial(_load_optimizer, target, keys)
         else:

@@ -12,8 +12,8 @@ from torch.distributed.checkpoint import metadata, planner
 from torch_pjrt._device import arrays, sharding
 from torch_pjrt._distributed import shards
 from torch_pjrt._distributed.shards import Box
+from torch_pjrt._record import recorder
 from torch_pjrt._runtime import client
-from torch_pjrt._trace import recorder
 
 REASON = "a checkpoint was saved or loaded"
 
@@ -70,7 +70,7 @@ def for_saving(tensor: torch.Tensor) -> Parts:
 def blank_like(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A new tensor with the parameter's strides and sharding."""
     blank = torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-    with recorder.lock:
+    with recorder.lock_of(parameter.device.index):
         array, dims = shards.peek(parameter, REASON)
     if isinstance(array.sharding, jax.sharding.NamedSharding):
         entries = [*array.sharding.spec, *[None] * array.ndim]
@@ -87,7 +87,7 @@ class HostBuffers:
             self.destination = torch.empty_like(tensor, dtype=dtype, device="cpu", requires_grad=False)
             self.buffers: dict[Box | None, torch.Tensor] = {None: self.destination}
             return
-        with recorder.lock:
+        with recorder.lock_of(tensor.device.index):
             array, self._dims = shards.peek(tensor, REASON)
         self._shape, self._sharding, self._index = array.shape, array.sharding, tensor.device.index
         boxes = dict.fromkeys(shards.local_boxes(array.sharding, array.shape).values())

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_pjrt._lowering.conv_geometry import Convolution
 from torch_pjrt._lowering.cpu.fusion import computed_once
+from torch_pjrt._lowering.spatial.conv_geometry import Convolution
 
 MOST_PATCH_BYTES = 128 << 20  # a training step keeps them for the weights' gradient
 MOST_TAPS_PER_AXIS = 16

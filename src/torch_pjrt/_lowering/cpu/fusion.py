@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from torch_pjrt._lowering.division import exact_divide
+from torch_pjrt._lowering.elementwise.division import exact_divide
 from torch_pjrt._runtime import client
 
 

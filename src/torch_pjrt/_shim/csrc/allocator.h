@@ -1,5 +1,5 @@
-// Addresses with no memory behind them. An address says which storage a tensor uses; the
-// contents are kept in Python under the storage's serial number, which is never reused.
+// Addresses with no memory behind them. An address says which storage a tensor uses, and the
+// storage's block says what it holds.
 #pragma once
 
 #include <c10/core/Allocator.h>
@@ -10,18 +10,23 @@
 
 namespace torch_pjrt {
 
+class Tape;
+struct Value;
+
 class Allocator final : public c10::Allocator {
  public:
   struct Block {
-    int64_t serial = 0;
+    int64_t id = 0;  // never reused, and greater for a later storage; 0 once the storage has died
     int64_t nbytes = 0;
     c10::DeviceIndex device = 0;
-    bool known_to_python = false;
+    Value* value = nullptr;  // as of the last cut
+    Tape* writer = nullptr;  // the tape that has a newer value pending
   };
   struct Usage {
     int64_t current = 0, peak = 0;
   };
 
+  // Storages die on any thread and without the GIL, so hold this to use a block whose storage you do not own.
   std::mutex mutex;
   int64_t capacity = 0;
   std::array<Usage, kMaxDevices> usage;
@@ -31,21 +36,22 @@ class Allocator final : public c10::Allocator {
     return *allocator;
   }
 
-  c10::DataPtr allocate(size_t nbytes) override {
-    const auto device = checked_index(current_device);
+  c10::DataPtr allocate(size_t nbytes) override { return allocate_on(checked_index(current_device), nbytes); }
+
+  c10::DataPtr allocate_on(c10::DeviceIndex device, size_t nbytes) {
     TORCH_CHECK_WITH(OutOfMemoryError, nbytes <= size_t(std::min(capacity, kSpan - 1)),
                      "xla out of memory: tried to allocate ", nbytes >> 20, " MiB, but there are only ",
                      capacity >> 20, " MiB in all.");
     std::lock_guard<std::mutex> lock(mutex);
     if (vacant_.empty()) {
-      TORCH_CHECK_WITH(OutOfMemoryError, blocks_.size() < kMaxBlocks,
+      TORCH_CHECK_WITH(OutOfMemoryError, used_ < kMaxBlocks,
                        "xla out of memory: more than ", kMaxBlocks, " storages are alive.");
-      vacant_.push_back(blocks_.size());
-      blocks_.emplace_back();
+      if (used_ % kPageBlocks == 0) pages_[used_ / kPageBlocks] = new Block[kPageBlocks];
+      vacant_.push_back(used_++);
     }
     const auto index = vacant_.back();
     vacant_.pop_back();
-    blocks_[index] = {++last_serial_, int64_t(nbytes), device};
+    at(index) = {int64_t(++allocations_ * kMaxBlocks + index), int64_t(nbytes), device};
     usage[device].current += nbytes;
     usage[device].peak = std::max(usage[device].peak, usage[device].current);
     void* address = address_of(index);
@@ -59,20 +65,24 @@ class Allocator final : public c10::Allocator {
   }
 
   // The block that holds `address`, and the address's distance in bytes from its start.
-  std::pair<Block, int64_t> find(const void* address) {
-    if (address == nullptr) return {};
+  std::pair<Block*, int64_t> find(const void* address) {
+    if (address == nullptr) return {&no_storage_, 0};
     const auto bits = reinterpret_cast<uint64_t>(address);
-    std::lock_guard<std::mutex> lock(mutex);
-    TORCH_CHECK((bits & kUnmapped) && index_of(bits) < blocks_.size(),
+    TORCH_CHECK((bits & kUnmapped) && index_of(bits) < used_,
                 "This xla tensor points at memory that torch-pjrt did not allocate.");
-    auto& block = blocks_[index_of(bits)];
-    block.known_to_python = true;
-    return {block, bits % kSpan};
+    return {&at(index_of(bits)), bits % kSpan};
   }
 
-  std::vector<int64_t> take_freed() {
+  // The block of the storage with this id, or null if that has died.
+  Block* alive(int64_t id) {
+    auto* block = id == 0 ? &no_storage_ : &at(id % kMaxBlocks);
+    return block->id == id ? block : nullptr;
+  }
+
+  // The values of the storages that have died since the last call.
+  std::vector<Value*> take_orphans() {
     std::lock_guard<std::mutex> lock(mutex);
-    return std::exchange(freed_, {});
+    return std::exchange(orphans_, {});
   }
 
  private:
@@ -80,28 +90,34 @@ class Allocator final : public c10::Allocator {
   // unmapped, also on arm64, where the top byte is ignored.
   static constexpr int64_t kSpan = int64_t(1) << 40;
   static constexpr uint64_t kUnmapped = uint64_t(1) << 55;
-  static constexpr uint64_t kMaxBlocks = 1 << 22;
+  static constexpr uint64_t kMaxBlocks = 1 << 22, kPageBlocks = 1 << 12;
 
   static void* address_of(uint64_t index) {
     return reinterpret_cast<void*>((index >> 15 << 56) | kUnmapped | ((index & 0x7fff) << 40));
   }
   static uint64_t index_of(uint64_t bits) { return (bits >> 56 << 15) | ((bits >> 40) & 0x7fff); }
 
-  // Runs on any thread, without the GIL, so Python learns of it later, from take_freed.
+  Block& at(uint64_t index) { return pages_[index / kPageBlocks][index % kPageBlocks]; }
+
   static void release(void* address) {
     auto& self = instance();
     const auto index = index_of(reinterpret_cast<uint64_t>(address));
     std::lock_guard<std::mutex> lock(self.mutex);
-    const auto& block = self.blocks_[index];
+    auto& block = self.at(index);
     self.usage[block.device].current -= block.nbytes;
-    if (block.known_to_python) self.freed_.push_back(block.serial);
+    if (block.value) self.orphans_.push_back(block.value);
+    block = {};
     self.vacant_.push_back(index);
   }
 
-  std::vector<Block> blocks_;
+  std::array<Block*, kMaxBlocks / kPageBlocks> pages_{};  // so that a block never moves
+  std::atomic<uint64_t> used_{0};
+  uint64_t allocations_ = 0;
+  Block no_storage_;
   std::vector<uint64_t> vacant_;
-  std::vector<int64_t> freed_;
-  int64_t last_serial_ = 0;
+  std::vector<Value*> orphans_;
 };
+
+using Block = Allocator::Block;
 
 }  // namespace torch_pjrt

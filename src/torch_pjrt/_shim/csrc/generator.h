@@ -56,7 +56,12 @@ struct Generator final : c10::GeneratorImpl {
   }
 };
 
+// Takes the place of its device's default generator, for one thread alone.
+inline thread_local std::optional<at::Generator> stand_in_generator;
+
 inline const at::Generator& default_generator(c10::DeviceIndex index) {
+  index = index < 0 ? current_device : index;
+  if (stand_in_generator && stand_in_generator->device().index() == index) return *stand_in_generator;
   static const auto* generators = [] {
     auto* all = new std::vector<at::Generator>;
     const auto seed = c10::detail::getNonDeterministicRandom(true);
@@ -66,7 +71,7 @@ inline const at::Generator& default_generator(c10::DeviceIndex index) {
     }
     return all;
   }();
-  return generators->at(index < 0 ? current_device : index);
+  return generators->at(index);
 }
 
 // While a graph is captured for later replay, its random ops must not use up the stream.

@@ -1,20 +1,21 @@
-// The one kernel behind every op: find the call's recipe, make its empty results, and record it.
+// The one kernel behind every op: find the call's plan, make its empty results, and record it.
+// For a call that was planned before, no Python code runs.
 #pragma once
-
-#include <ATen/PythonTorchFunctionTLS.h>
 
 #include "boxing.h"
 #include "generator.h"
 #include "metadata.h"
+#include "signals.h"
 #include "signature.h"
 
 namespace torch_pjrt {
 
 // What this file needs to know of a plan.
-struct Recipe {
+struct NativePlan {
   struct Result {
     std::vector<int64_t> sizes, strides;
     at::ScalarType dtype;
+    size_t nbytes;
   };
   struct Return {
     int argument = -1;  // the argument that is returned, if it is one
@@ -24,29 +25,21 @@ struct Recipe {
   py::object plan;
   c10::DeviceIndex device;
   int draws;
+  bool has_checks;
   std::vector<int> written;
   std::vector<Return> returns;
-};
 
-inline py::handle recipes, resolve_callback, record_callback, fallback_callback;
-inline thread_local bool is_serving = false;
-
-// Python code that serves an op runs below autograd, autocast, functorch and any mode.
-class PlainDispatch {
-  const c10::impl::ForceDispatchKeyGuard keys_{
-      c10::default_included_set,
-      c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
-  const at::impl::TorchFunctionDisabledState previous_ = at::impl::PythonTorchFunctionTLS::get_disabled_state();
-  const c10::AutoGradMode no_grad_{false};
-  const bool was_serving_ = std::exchange(is_serving, true);
-
- public:
-  PlainDispatch() { at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED); }
-  ~PlainDispatch() {
-    at::impl::PythonTorchFunctionTLS::set_disabled_state(previous_);
-    is_serving = was_serving_;
+  static const NativePlan& of(py::handle capsule) {
+    const auto* plan = PyCapsule_GetPointer(capsule.ptr(), nullptr);
+    if (!plan) throw py::error_already_set();
+    return *static_cast<const NativePlan*>(plan);
   }
 };
+
+// The Python side. See `connect` in native.pyi.
+struct Callbacks {
+  py::handle plans, resolve, route_late, fall_back, tape_for, hand_over, review;
+} inline python;
 
 inline py::object number_to_python(const c10::Scalar& number) {
   if (number.isFloatingPoint()) return py::float_(number.toDouble());
@@ -54,76 +47,106 @@ inline py::object number_to_python(const c10::Scalar& number) {
   return py::int_(number.type() == at::kUInt64 ? int64_t(number.toUInt64()) : number.toLong());
 }
 
-template <class Items, class Convert>
-py::tuple to_tuple(const Items& items, Convert convert) {
-  py::tuple tuple(items.size());
-  for (size_t i = 0; i < items.size(); i++) PyTuple_SET_ITEM(tuple.ptr(), i, convert(items[i]).release().ptr());
-  return tuple;
+// This thread's tape, once it is ready to take the node: a loop is cut, and no other tape has an operand pending.
+inline Tape& tape_ready_for(const NativePlan& plan, c10::ArrayRef<Block*> operands) {
+  auto& tape = this_thread.tapes[plan.device];
+  if (!tape) tape = &python.tape_for(int(plan.device)).cast<Tape&>();
+  auto& mine = *tape;
+  if (mine.cut_before.is(plan.plan)) python.review(int(plan.device), true);
+  const auto is_foreign = [&](const Block* block) { return block->writer && block->writer != &mine; };
+  for (auto found = operands.begin(); (found = std::find_if(operands.begin(), operands.end(), is_foreign)) != operands.end();) {
+    python.hand_over((*found)->id);
+  }
+  return mine;
 }
 
-inline c10::Stack record(const Recipe& recipe, Signature& call, c10::ArrayRef<c10::IValue> arguments) {
-  if (recipe.draws) {
-    const auto [seed, offset] = draw(call.generator, recipe.device, recipe.draws);
-    call.numbers.append({seed, offset});
-  }
-  c10::SmallVector<int64_t, 8> targets;
-  for (const auto position : recipe.written) targets.push_back(call.storages[position]);
-  const auto allocate = [&](const Recipe::Result& result) {
-    const c10::Device device(kXLA, recipe.device);
-    auto tensor = torch_pjrt::empty_strided(result.sizes, result.strides, result.dtype, {}, device, {});
-    targets.push_back(Allocator::instance().find(tensor.storage().data()).first.serial);
+inline c10::SmallVector<c10::IValue, 4> record(const NativePlan& plan, Operands& call,
+                                               c10::ArrayRef<c10::IValue> arguments) {
+  auto& allocator = Allocator::instance();
+  c10::SmallVector<Block*, 8> targets;
+  for (const auto position : plan.written) targets.push_back(call.storages[position]);
+  const auto allocate = [&](const NativePlan::Result& result) {
+    c10::Storage storage(c10::Storage::use_byte_size_t(), result.nbytes,
+                         allocator.allocate_on(plan.device, result.nbytes), &allocator, true);
+    targets.push_back(allocator.find(storage.data()).first);
+    auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), kKeys, c10::scalarTypeToTypeMeta(result.dtype));
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(result.sizes), c10::IntArrayRef(result.strides));
     return tensor;
   };
-  c10::Stack returned;
-  for (const auto& entry : recipe.returns) {
+  c10::SmallVector<c10::IValue, 4> returned;
+  for (const auto& entry : plan.returns) {
     if (entry.argument >= 0) {
       returned.push_back(arguments[entry.argument]);
     } else if (entry.is_list) {
       c10::List<Tensor> list;
+      list.reserve(entry.results.size());
       for (const auto& result : entry.results) list.push_back(allocate(result));
       returned.emplace_back(std::move(list));
     } else {
       returned.emplace_back(entry.results.empty() ? Tensor() : allocate(entry.results[0]));
     }
   }
-  const auto to_int = [](int64_t serial) { return py::int_(serial); };
-  record_callback(recipe.plan, to_tuple(call.storages, to_int), to_tuple(targets, to_int),
-                  to_tuple(call.numbers, number_to_python));
+  auto line = Line::current();
+  auto& tape = tape_ready_for(plan, call.storages);
+  if (plan.draws) {
+    const auto [seed, offset] = draw(call.generator, plan.device, plan.draws);
+    call.numbers.append({seed, offset});
+  }
+  for (const auto& number : call.numbers) tape.recording.numbers.append(number_to_python(number));
+  tape.append(plan.plan, call.storages, targets, std::move(line), this_thread.phase);
+  tape.has_checks |= plan.has_checks;
+  if (tape.recording.entries.size() >= tape.review_at) python.review(int(plan.device), false);
   return returned;
+}
+
+inline void serve(const Route& route, const c10::FunctionSchema& schema, c10::Stack& stack) {
+  const auto arguments = torch::jit::last(stack, schema.arguments().size());
+  Signature call(route, arguments);
+  c10::SmallVector<c10::IValue, 4> returned;
+  {
+    py::gil_scoped_acquire gil;
+    const py::bytes key(call.key.data(), call.key.size());
+    const bool is_intercepted = route.id == this_thread.intercepted;
+    auto answer = py::reinterpret_borrow<py::object>(is_intercepted ? nullptr : PyDict_GetItem(python.plans.ptr(), key.ptr()));
+    if (!answer) {
+      answer = Signals::held_during([&] {
+        const PlainDispatch plain;
+        return python.resolve(route.id, key, to_python(arguments, schema.arguments()));
+      });
+    }
+    if (PyList_Check(answer.ptr())) {  // Python did the work itself, and these are the results
+      c10::Stack results;
+      push(results, answer, schema.returns());
+      returned.append(results.begin(), results.end());
+    } else {
+      returned = record(NativePlan::of(answer), call, arguments);
+    }
+  }
+  torch::jit::drop(stack, arguments.size());
+  for (auto& value : returned) stack.push_back(std::move(value));
 }
 
 class Kernel final : public c10::OperatorKernel {
  public:
-  Kernel(int64_t id, uint64_t runtime_mask) : id_(id), runtime_mask_(runtime_mask) {}
+  explicit Kernel(Route route) : route_(route) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack) {
     require_started();
-    const auto& schema = op.schema();
-    const auto arguments = torch::jit::last(*stack, schema.arguments().size());
-    Signature call(id_, runtime_mask_, schema.is_mutable(), arguments);
-    c10::Stack returned;
-    {
-      py::gil_scoped_acquire gil;
-      const py::bytes key(call.key);
-      auto answer = py::reinterpret_borrow<py::object>(PyDict_GetItem(recipes.ptr(), key.ptr()));
-      if (!answer) {
-        const PlainDispatch plain;
-        answer = resolve_callback(id_, key, to_python(arguments, schema.arguments()));
-      }
-      if (PyList_Check(answer.ptr())) {  // Python did the work itself, and these are the results
-        push(returned, answer, schema.returns());
-      } else {
-        returned = record(answer.cast<const Recipe&>(), call, arguments);
-      }
-    }
-    torch::jit::drop(*stack, arguments.size());
-    for (auto& value : returned) stack->push_back(std::move(value));
+    serve(route_, op.schema(), *stack);
   }
 
  private:
-  int64_t id_;
-  uint64_t runtime_mask_;
+  Route route_;
 };
+
+// ATen ops that have no lowering are too many to register, so each is asked about at its first call.
+inline std::optional<Route> late_route(const c10::FunctionSchema& schema) {
+  static auto& known = *new ska::flat_hash_map<const c10::FunctionSchema*, std::optional<Route>>;
+  py::gil_scoped_acquire gil;
+  if (const auto found = known.find(&schema); found != known.end()) return found->second;
+  const auto answer = Signals::held_during([&] { return python.route_late(schema.name(), schema.overload_name()); });
+  return known[&schema] = answer.is_none() ? std::nullopt : std::optional(answer.cast<Route>());
+}
 
 inline void fallback(const c10::OperatorHandle& op, c10::Stack* stack) {
   require_started();
@@ -133,16 +156,21 @@ inline void fallback(const c10::OperatorHandle& op, c10::Stack* stack) {
     return op.callBoxedForDispatchKey(composite, *stack);
   }
   const auto& schema = op.schema();
+  const bool is_aten = schema.name().starts_with("aten::");
+  if (const auto route = is_aten ? late_route(schema) : std::nullopt) return serve(*route, schema, *stack);
   const auto arguments = torch::jit::pop(*stack, schema.arguments().size());
   py::gil_scoped_acquire gil;
-  const PlainDispatch plain;
-  push(*stack, fallback_callback(schema.name(), schema.overload_name(), to_python(arguments, schema.arguments())),
-       schema.returns());
+  const auto run = [&] {
+    const PlainDispatch plain;
+    return python.fall_back(schema.name(), schema.overload_name(), to_python(arguments, schema.arguments()));
+  };
+  // A custom op can be the user's Python code, which Ctrl-C has to reach.
+  push(*stack, is_aten ? Signals::held_during(run) : run(), schema.returns());
 }
 
-inline void route(const std::string& ns, const std::string& name, int64_t id, uint64_t runtime_mask) {
+inline void add_kernel(const std::string& ns, const std::string& name, Route route) {
   auto* library = new torch::Library(torch::Library::IMPL, ns, c10::DispatchKey::XLA, __FILE__, __LINE__);
-  library->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(id, runtime_mask)));
+  library->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(route)));
 }
 
 }  // namespace torch_pjrt

@@ -13,22 +13,41 @@ static Tensor to_tensor(py::handle object) {
   return torch::jit::toIValue(object, c10::TensorType::get(), {}).toTensor();
 }
 
-// An entry is an argument's position, None, a (sizes, strides, dtype), or a list of those.
-static Recipe::Return to_return(py::handle entry) {
-  const auto to_result = [](py::handle result) {
-    const auto [sizes, strides, dtype] = result.cast<std::tuple<std::vector<int64_t>, std::vector<int64_t>, py::object>>();
-    return Recipe::Result{sizes, strides, torch::jit::toIValue(dtype, c10::ScalarTypeType::get(), {}).toScalarType()};
+static at::Generator to_generator(py::handle object) {
+  return torch::jit::toIValue(object, c10::GeneratorType::get(), {}).toGenerator();
+}
+
+// An entry is an argument's position, None, a View, or a tuple of Views.
+static NativePlan::Return to_return(py::handle entry) {
+  const auto to_result = [](py::handle view) {
+    using Sizes = std::vector<int64_t>;
+    const auto dtype = torch::jit::toIValue(view.attr("dtype"), c10::ScalarTypeType::get(), {}).toScalarType();
+    return NativePlan::Result{view.attr("sizes").cast<Sizes>(), view.attr("strides").cast<Sizes>(), dtype,
+                              view.attr("storage_nbytes").cast<size_t>()};
   };
-  Recipe::Return converted;
+  NativePlan::Return converted;
   if (py::isinstance<py::int_>(entry)) {
     converted.argument = entry.cast<int>();
-  } else if (py::isinstance<py::list>(entry)) {
+  } else if (py::isinstance<py::tuple>(entry)) {
     converted.is_list = true;
-    for (const auto result : entry) converted.results.push_back(to_result(result));
+    for (const auto view : entry) converted.results.push_back(to_result(view));
   } else if (!entry.is_none()) {
     converted.results.push_back(to_result(entry));
   }
   return converted;
+}
+
+static NativePlan to_native(const py::object& plan) {
+  NativePlan native{plan, c10::DeviceIndex(plan.attr("device").cast<int>()), plan.attr("draws").cast<int>(),
+                    plan.attr("has_checks").cast<bool>(), plan.attr("written").cast<std::vector<int>>()};
+  for (const auto entry : plan.attr("returns")) native.returns.push_back(to_return(entry));
+  return native;
+}
+
+static Block& block_of(int64_t storage) {
+  auto* block = Allocator::instance().alive(storage);
+  TORCH_CHECK(block, "This xla storage has been freed.");
+  return *block;
 }
 
 static void bind_device(py::module_& m) {
@@ -55,7 +74,11 @@ static void bind_generators(py::module_& m) {
   });
   m.def("draw", [](py::handle generator, int index) {
     if (generator.is_none()) return draw({}, index, 1);
-    return draw(torch::jit::toIValue(generator, c10::GeneratorType::get(), {}).toGenerator(), index, 1);
+    return draw(to_generator(generator), index, 1);
+  });
+  m.def("stand_in_generator", [](py::handle generator) {
+    stand_in_generator.reset();
+    if (!generator.is_none()) stand_in_generator = to_generator(generator);
   });
   m.def("pause_draws", [](bool paused) { return std::exchange(draws_paused, paused); });
 }
@@ -63,13 +86,12 @@ static void bind_generators(py::module_& m) {
 static void bind_storages(py::module_& m) {
   m.def("locate", [](py::handle tensor) {
     const auto location = locate(to_tensor(tensor));
-    return std::tuple(location.serial, location.storage_nbytes, location.offset);
+    return std::tuple(location.block->id, location.block->nbytes, location.offset);
   });
   m.def("resize_storage", [](py::handle bytes, size_t nbytes) {
     const auto tensor = to_tensor(bytes);
     resize_storage(tensor.storage(), nbytes, tensor.dtype());
   });
-  m.def("take_freed", [] { return Allocator::instance().take_freed(); });
   m.def("usage", [](int index) {
     std::lock_guard<std::mutex> lock(Allocator::instance().mutex);
     const auto usage = Allocator::instance().usage.at(index);
@@ -81,29 +103,107 @@ static void bind_storages(py::module_& m) {
   });
 }
 
+static void bind_values(py::module_& m) {
+  m.attr("Value") = Value::define_type();
+  m.def("stored", [](int64_t storage) {
+    auto* value = block_of(storage).value;
+    return py::reinterpret_borrow<py::object>(value ? value->object() : Py_None);
+  });
+  m.def("store", [](int64_t storage, py::handle value) {
+    if (auto* block = Allocator::instance().alive(storage)) store(*block, Value::from(value));
+  });
+  m.def("writer", [](int64_t storage) { return block_of(storage).writer; }, py::return_value_policy::reference);
+  m.def("release_dead", [] { Discards().unstore_orphans(); });
+  m.def("is_stored", [](py::handle value) { return bool(Value::from(value)->stored); });
+  m.def("start_reading", [](const py::sequence& values) {
+    for (const auto value : py::iter(values)) Value::from(value)->readers++;
+  });
+  m.def("stop_reading", [](const py::sequence& values) {
+    Discards discards;
+    for (const auto value : py::iter(values)) discards.unread(Value::from(value));
+  });
+}
+
+static void bind_tapes(py::module_& m) {
+  py::class_<Recording>(m, "Recording", py::module_local())
+      .def_readonly("numbers", &Recording::numbers)
+      .def_readonly("inputs", &Recording::inputs)
+      .def("__len__", [](const Recording& self) { return self.entries.size(); })
+      .def("nodes", &Recording::nodes)
+      .def("plans", [](const Recording& self) {
+        py::list plans;
+        for (const auto& entry : self.entries) plans.append(entry.plan);
+        return plans;
+      })
+      .def("phases", [](const Recording& self) {
+        std::string phases;
+        for (const auto& entry : self.entries) phases.push_back(entry.phase);
+        return py::bytes(phases);
+      })
+      .def("line", &Recording::line);
+  py::class_<Tape>(m, "Tape", py::module_local())
+      .def(py::init<bool>())
+      .def_readonly("recording", &Tape::recording)
+      .def_readonly("start", &Tape::start)
+      .def_readonly("has_checks", &Tape::has_checks)
+      .def_readwrite("review_at", &Tape::review_at)
+      .def_readwrite("cut_before", &Tape::cut_before)
+      .def("__len__", [](const Tape& self) { return self.recording.entries.size(); })
+      .def("snapshot", [](const Tape& self) {
+        const auto& live = self.recording;
+        return Recording{live.entries, live.sources, live.numbers.attr("copy")(), live.inputs.attr("copy")()};
+      })
+      .def("find", [](const Tape& self, int64_t storage) { return self.find(block_of(storage)); })
+      .def("source_of", [](Tape& self, int64_t storage) { return self.source_of(block_of(storage)); })
+      .def("has_written", [](const Tape& self, py::handle value) { return self.has_written(Value::from(value)); })
+      .def("pending", &Tape::pending)
+      .def("meets_new_tensors", &Tape::meets_new_tensors)
+      .def("cut", &Tape::cut);
+}
+
+static void bind_threads(py::module_& m) {
+  Signals::connect();
+  py::class_<Lock>(m, "Lock", py::module_local())
+      .def(py::init())
+      .def("__enter__", &Lock::enter)
+      .def("__exit__", [](Lock& self, py::handle, py::handle, py::handle) { self.exit(); })
+      .def("pause", &Lock::pause);
+  py::class_<Liveness>(m, "Liveness", py::module_local()).def("__bool__", [](const Liveness& self) {
+    return self.is_alive->load();
+  });
+  m.def("thread_recorder", [] { return py::reinterpret_borrow<py::object>(this_thread.recorder ? this_thread.recorder : Py_None); });
+  m.def("adopt_thread", [](py::handle recorder) { return this_thread.recorder = recorder, this_thread.liveness; });
+  m.def("switch_tapes", [](bool is_capturing) { this_thread.tapes = {}, this_thread.is_capturing = is_capturing; });
+  m.def("set_phase", [](int phase) { return std::exchange(this_thread.phase, phase); });
+  m.def("intercept", [](int64_t route) { this_thread.intercepted = route; });
+}
+
 static void bind_kernel(py::module_& m) {
-  py::class_<Recipe>(m, "Recipe", py::module_local())
-      .def(py::init([](py::object plan, int device, int draws, std::vector<int> written, py::sequence returns) {
-        Recipe recipe{std::move(plan), c10::DeviceIndex(device), draws, std::move(written), {}};
-        for (const auto entry : returns) recipe.returns.push_back(to_return(entry));
-        return recipe;
-      }));
-  m.def("connect", [](py::dict table, py::object resolve, py::object record, py::object fallback) {
-    recipes = table.release();
-    resolve_callback = resolve.release();
-    record_callback = record.release();
-    fallback_callback = fallback.release();
+  py::class_<Route>(m, "Route", py::module_local()).def(py::init<int64_t, uint64_t, bool, bool>());
+  m.def("native_plan", [](const py::object& plan) {
+    return py::capsule(new NativePlan(to_native(plan)), [](void* plan) { delete static_cast<NativePlan*>(plan); });
+  });
+  m.def("connect", [](py::dict plans, py::dict file_roles, py::object resolve, py::object route_late, py::object fall_back,
+                      py::object tape_for, py::object hand_over, py::object review) {
+    Line::roles = file_roles.release();
+    python = {plans.release(),    resolve.release(),   route_late.release(), fall_back.release(),
+              tape_for.release(), hand_over.release(), review.release()};
+  });
+  m.def("record", [](const py::object& plan, const std::vector<int64_t>& storages) {
+    Operands call;
+    for (const auto storage : storages) call.storages.push_back(&block_of(storage));
+    record(to_native(plan), call, {});
   });
   m.def("plainly", [](const py::function& function) {
     const PlainDispatch plain;
     return function();
   });
-  m.def("is_serving", [] { return is_serving; });
+  m.def("is_serving", [] { return this_thread.callers != nullptr; });
   m.def("with_numbers_as_tensors", [](const py::function& call) {
     const torch::jit::ToIValueAllowNumbersAsTensors wrap_numbers(true);
     return call();
   });
-  m.def("route", &route);
+  m.def("add_kernel", &add_kernel);
   m.def("call_operator", &call_operator);
 }
 
@@ -121,5 +221,8 @@ PYBIND11_MODULE(torch_pjrt_shim, m) {
   bind_device(m);
   bind_generators(m);
   bind_storages(m);
+  bind_values(m);
+  bind_tapes(m);
+  bind_threads(m);
   bind_kernel(m);
 }

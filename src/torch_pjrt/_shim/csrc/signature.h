@@ -1,5 +1,5 @@
 // Splits a call into a key (all that its plan depends on), storages and run-time numbers.
-// _trace/calls.py describes a call in the same order when it makes the plan.
+// _record/calls.py describes a call in the same order when it makes the plan.
 #pragma once
 
 #include <ATen/Context.h>
@@ -14,43 +14,58 @@
 namespace torch_pjrt {
 
 struct Location {
-  int64_t serial, storage_nbytes, offset;
+  Block* block;
+  int64_t offset;
   bool spans_storage;
 };
 
 inline Location locate(const at::Tensor& tensor) {
   const auto [block, skipped] = Allocator::instance().find(tensor.storage().data());
   const int64_t itemsize = tensor.itemsize();
-  if (tensor.numel() == 0) return {block.serial, block.nbytes, 0, true};
+  if (tensor.numel() == 0) return {block, 0, true};
   int64_t extent = 1;
-  for (int64_t d = 0; d < tensor.dim(); d++) extent += (tensor.size(d) - 1) * tensor.stride(d);
-  const int64_t offset = tensor.storage_offset() + skipped / itemsize;
-  TORCH_CHECK(skipped % itemsize == 0 && (offset + extent) * itemsize <= block.nbytes, "A tensor of size ",
-              tensor.sizes(), " does not fit its storage of ", block.nbytes, " bytes.");
-  return {block.serial, block.nbytes, offset, extent * itemsize == block.nbytes};
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  for (size_t d = 0; d < sizes.size(); d++) extent += (sizes[d] - 1) * strides[d];
+  const int64_t offset = tensor.storage_offset() + (skipped ? skipped / itemsize : 0);
+  TORCH_CHECK((!skipped || skipped % itemsize == 0) && (offset + extent) * itemsize <= block->nbytes,
+              "A tensor of size ", sizes, " does not fit its storage of ", block->nbytes, " bytes.");
+  return {block, offset, extent * itemsize == block->nbytes};
 }
 
-class Signature {
- public:
-  std::string key;
-  c10::SmallVector<int64_t, 8> storages;
+// How the calls of one op are split.
+struct Route {
+  int64_t id;
+  uint64_t runtime_mask;  // bit i says that argument i's numbers are passed to the program as it runs
+  bool plans_each_value;  // those numbers are part of the key too
+  bool mutates;
+};
+
+struct Operands {
+  c10::SmallVector<Block*, 8> storages;
   c10::SmallVector<c10::Scalar, 4> numbers;
   std::optional<at::Generator> generator;
+};
 
-  // Bit i of `runtime_mask` says that argument i's numbers are passed to the program as it runs.
-  Signature(int64_t operator_id, uint64_t runtime_mask, bool mutates, c10::ArrayRef<c10::IValue> arguments) {
-    key.reserve(256);
-    put(operator_id);
+class Signature : public Operands {
+ public:
+  c10::SmallVector<char, 512> key;  // the route's id, in 8 bytes, and then what is the same in every process
+
+  Signature(const Route& route, c10::ArrayRef<c10::IValue> arguments) : plans_each_value_(route.plans_each_value) {
+    put(route.id);
     put(c10::get_default_dtype_as_scalartype());
     put(at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL));
-    for (size_t i = 0; i < arguments.size(); i++) add(arguments[i], runtime_mask >> i & 1);
-    if (mutates) put_overlaps(arguments);
+    for (size_t i = 0; i < arguments.size(); i++) add(arguments[i], route.runtime_mask >> i & 1);
+    if (route.mutates) put_overlaps(arguments);
   }
 
  private:
+  const bool plans_each_value_;
+
   template <class T>
   void put(T value) {
-    key.append(reinterpret_cast<const char*>(&value), sizeof(T));
+    const auto size = key.size();
+    key.resize_for_overwrite(size + sizeof(T));
+    std::memcpy(key.data() + size, &value, sizeof(T));
   }
 
   void add(const c10::IValue& value, bool runtime) {
@@ -64,7 +79,8 @@ class Signature {
       put(']');
     } else if (value.isString()) {
       put('s');
-      key.append(value.toStringRef()).push_back('\0');
+      for (const auto letter : value.toStringRef()) put(letter);
+      put('\0');
     } else if (value.isDevice()) {
       put('d');
       put(value.toDevice().type());
@@ -87,8 +103,8 @@ class Signature {
       for (const auto stride : tensor.strides()) put(stride);
       put(int8_t(tensor.is_conj() + 2 * tensor.is_neg()));
       const auto location = locate(tensor);
-      put(location.storage_nbytes);
-      storages.push_back(location.serial);
+      put(location.block->nbytes);
+      storages.push_back(location.block);
       if (!location.spans_storage) numbers.emplace_back(location.offset);
     } else if (tensor.is_cpu() && tensor.dim() == 0) {
       put(tensor.unsafeGetTensorImpl()->is_wrapped_number());
@@ -98,8 +114,8 @@ class Signature {
 
   void add_number(const c10::Scalar& number, bool runtime) {
     put(number.type());
-    if (runtime) {
-      numbers.push_back(number);
+    if (runtime) numbers.push_back(number);
+    if (runtime && !plans_each_value_) {
       put(range_of(number.isComplex() ? std::abs(number.toComplexDouble()) : number.toDouble()));
     } else if (number.isIntegral(true) && number.type() != at::kUInt64) {
       put(number.toLong());
@@ -113,8 +129,9 @@ class Signature {
   static int8_t range_of(double value) {
     constexpr double inf = std::numeric_limits<double>::infinity();
     constexpr double f32 = std::numeric_limits<float>::max(), bf16 = 0x1.fep127;
-    static constexpr double bounds[] = {-inf, -f32, -bf16, -0x1p63, -0x1p31, -65504, -32768, -255, -128, 0, 1,
-                                        127, 255, 32767, 65504, 0x1p31 - 1, 0x1p63, bf16, f32, inf};
+    static constexpr double bounds[] = {
+        -inf, -f32, -bf16, -0x1p63, 1 - 0x1p32, -0x1p31, -65535, -65504, -57344, -32768, -448, -255, -240, -128, 0,
+        0x1p-127, 1, 127, 240, 255, 448, 32767, 57344, 65504, 65535, 0x1p31 - 1, 0x1p32 - 1, 0x1p63, bf16, f32, inf};
     if (std::isnan(value)) return -1;
     const auto* bound = std::lower_bound(std::begin(bounds), std::end(bounds), value);
     return 2 * (bound - bounds) + (*bound == value);

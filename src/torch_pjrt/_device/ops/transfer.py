@@ -1,0 +1,114 @@
+"""Copies to the device, from it, and between devices."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch_pjrt._device.handlers import handles
+from torch_pjrt._execute import host
+from torch_pjrt._execute.values import value_with
+from torch_pjrt._graph.array_types import ArrayType
+from torch_pjrt._graph.views import View
+from torch_pjrt._lowering.context import Unsupported
+from torch_pjrt._record import recorder
+from torch_pjrt._runtime import client
+from torch_pjrt._shim import native
+
+# Smaller uploads wait on the host and go with the first program that uses them, which is quicker.
+_LARGEST_WAITING = 1 << 16
+
+
+@handles("copy_")
+def copy(target: torch.Tensor, source: Any, _non_blocking: bool) -> Any:
+    if not isinstance(source, torch.Tensor) or source.device == target.device:
+        return NotImplemented
+    if target.is_meta:
+        return target
+    if not target.is_xla:
+        return target.copy_(host_view(source, "a tensor was copied to the host"))
+    if source.is_xla:
+        return target.copy_(_moved(source, target.device))
+    if source.is_cpu and source.ndim == 0 and (target.ndim or View.of(target, native.locate(target)[1]).has_offset):
+        return NotImplemented  # a number, in effect
+    if source.numel() == target.numel() and can_replace(target):
+        upload(target, source)
+        return target
+    staged = torch.empty(source.shape, dtype=source.dtype, device=target.device)
+    if source.numel():
+        upload(staged, source)
+    return target.copy_(staged)
+
+
+@handles("_local_scalar_dense")
+def item(tensor: torch.Tensor) -> Any:
+    return host_view(tensor, "a value was read on the host").item()
+
+
+def can_replace(tensor: torch.Tensor) -> bool:
+    """Whether new values for `tensor` can simply take the place of its storage's."""
+    storage_id, nbytes, _ = native.locate(tensor)
+    view = View.of(tensor, nbytes)
+    if not view.is_whole or view.extent != view.numel or view.conj or view.neg:
+        return False
+    device, me = tensor.device.index, recorder.current()
+    tapes = [each[device] for each in (me.tapes, *me.captures) if device in each] if me.captures else []
+    if any(tape.find(storage_id) is not None for tape in tapes):
+        return False
+    if ArrayType.any_on_mesh and recorder.is_pending(storage_id, device):
+        return False  # it may have been given a sharding
+    held = getattr(native.stored(storage_id), "type", None)
+    return held is None or (not me.captures and held.sharding == client.sharding_of(device))
+
+
+def upload(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Give a target for which `can_replace` holds the values of a tensor from another kind of device."""
+    storage_id, nbytes, _ = native.locate(target)
+    view = View.of(target, nbytes)
+    staging = torch.empty(nbytes, dtype=torch.uint8, device="cpu")  # a copy: the array may alias it for good
+    staging.view(target.dtype).as_strided(target.shape, target.stride()).copy_(source)
+    try:
+        array: Any = staging.numpy().view(view.array_dtype).reshape(view.memory_shape)
+    except Unsupported:  # a dtype that XLA lacks can still be stored
+        array = staging.numpy()
+    sharding = client.sharding_of(target.device.index)
+    if nbytes > _LARGEST_WAITING and array.dtype != np.uint8:  # bytes wait to be given their real type
+        array = client.put(array, sharding)
+    client.count_upload(nbytes)
+    recorder.assign(storage_id, target.device.index, value_with(array, sharding))
+
+
+def upload_zeros(target: torch.Tensor) -> None:
+    """They wait on the host, where they take no memory, so that they can still be given a sharding."""
+    storage_id, nbytes, _ = native.locate(target)
+    view = View.of(target, nbytes)
+    zeros = np.zeros(view.memory_shape, view.array_dtype)
+    client.count_upload(nbytes)
+    recorder.assign(storage_id, target.device.index, value_with(zeros, client.sharding_of(target.device.index)))
+
+
+def host_view(tensor: torch.Tensor, reason: str) -> torch.Tensor:
+    """A CPU tensor with the same values and strides. It may be the device's own memory: do not write to it."""
+    if tensor.numel() == 0:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    storage_id, nbytes, offset = native.locate(tensor)
+    if client.platform() != "cpu" and nbytes > max(1 << 20, 4 * tensor.nbytes):
+        return host_view(tensor.clone(), reason)
+    recorder.raise_due_elsewhere(tensor.device.index, reason)
+    with recorder.lock_of(tensor.device.index):
+        array = recorder.value_of(storage_id, tensor.device.index, reason).array
+        on_host = np.zeros(nbytes, np.uint8) if array is None else client.to_host(array)
+    client.count_download(tensor.nbytes)
+    return host.tensor_over(host.bytes_of(on_host).untyped_storage(), View.of(tensor, nbytes), offset)
+
+
+def _moved(source: torch.Tensor, device: torch.device) -> torch.Tensor:
+    moved = torch.empty(source.shape, dtype=source.dtype, device=device)
+    if source.numel():
+        copied = source.clone(memory_format=torch.contiguous_format)
+        with recorder.lock_of(source.device.index):
+            value = recorder.value_of(native.locate(copied)[0], source.device.index, "a tensor moved between devices")
+            array = client.put(value.array, client.sharding_of(device.index))
+        # On the CPU platform the two arrays can share memory.
+        recorder.assign(native.locate(moved)[0], device.index, value_with(array, pinned=True))
+    return moved

@@ -1,0 +1,197 @@
+"""Makes an optimizer's step all or nothing, and cuts the tape after it.
+
+On the CPU, an error in the forward pass means that `step()` is never called. Here it is found later. So a step's
+ops are recorded as an update, whose writes the device leaves out after a failure, and what the step did on the
+host (counting, or making its state) is undone when the error is raised.
+"""
+
+import functools
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim import optimizer as optimizers
+
+from torch_pjrt._device import dispatch, sharding
+from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._device.handlers import handles
+from torch_pjrt._device.ops import transfer
+from torch_pjrt._graph.graph import FORWARD, UPDATE
+from torch_pjrt._record import recorder
+from torch_pjrt._shim import native
+
+_NO_STEP = ". No optimizer step has been taken since."
+
+
+def connect() -> None:
+    optimizers.register_optimizer_step_pre_hook(_before_step)
+    optimizers.register_optimizer_step_post_hook(_after_step)
+
+
+def _positions(me: recorder.Recorder) -> dict[int, int]:
+    return {device: tape.start + len(tape) for device, tape in me.tapes.items()}
+
+
+class _Snapshot:
+    """An optimizer's state on the host, at the start of an update."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, me: recorder.Recorder) -> None:
+        self.start, self.end = _positions(me), dict[int, int]()  # of the update, on each device
+        self._state_id = id(optimizer.state)
+        self._entries = [(key, entry.copy()) for key, entry in optimizer.state.items() if isinstance(entry, dict)]
+        self._counters = [
+            (key, value, value.item())
+            for key, entry in self._entries
+            for value in entry.values()
+            if type(value) is torch.Tensor and value.is_cpu and value.ndim == 0
+        ]
+
+    def restore(self, optimizer: torch.optim.Optimizer, device: int) -> None:
+        def is_affected(key: Any) -> bool:
+            return isinstance(key, torch.Tensor) and key.device == torch.device("xla", device)
+
+        if id(optimizer.state) != self._state_id:  # another state was loaded since
+            return
+        for key in list(filter(is_affected, optimizer.state)):
+            del optimizer.state[key]
+        optimizer.state.update((key, entry) for key, entry in self._entries if is_affected(key))
+        for key, counter, value in self._counters:
+            if is_affected(key):
+                counter.detach().fill_(value)
+
+
+@dataclass
+class _Running:
+    frame: FrameType  # of torch's wrapper around `step`
+    outer_phase: int
+    is_first: bool
+    snapshot: _Snapshot | None = None
+
+
+class _Updates:
+    """One thread's steps: those that are running, and those that a failure could still undo."""
+
+    def __init__(self, me: recorder.Recorder) -> None:
+        self._me = me
+        self.running: list[_Running] = []
+        self.makes_state = False
+        self._snapshots = weakref.WeakKeyDictionary[torch.optim.Optimizer, deque[_Snapshot]]()
+
+    def resume(self, optimizer: torch.optim.Optimizer) -> None:
+        """At a step's start, and again after each call of its closure."""
+        snapshots = self._snapshots.setdefault(optimizer, deque())
+        while snapshots and self._is_safe(snapshots[0]):
+            snapshots.popleft()
+        if not self._me.captures:
+            self.running[-1].snapshot = snapshot = _Snapshot(optimizer, self._me)
+            snapshots.append(snapshot)
+        self._enter(UPDATE, self.running[-1].is_first)
+
+    def pause(self) -> None:
+        if (snapshot := self.running[-1].snapshot) is not None and not snapshot.end:
+            snapshot.end = _positions(self._me)
+        self._enter(FORWARD, False)
+
+    def end(self) -> None:
+        self.pause()
+        ended = self.running.pop()
+        self._enter(ended.outer_phase, bool(self.running) and self.running[-1].is_first)
+
+    def end_abandoned(self) -> None:
+        """torch calls no hook after a step that raises."""
+        while self.running and not _is_on_stack(self.running[-1].frame):
+            self.end()
+
+    def undo_after(self, device: int, failed_at: int) -> str:
+        """Return what to add to the error's message."""
+        note = ""
+        for optimizer, snapshots in list(self._snapshots.items()):
+            if first := next((s for s in snapshots if not s.end or s.end.get(device, 0) > failed_at), None):
+                first.restore(optimizer, device)
+                is_inside = first.start.get(device, 0) <= failed_at
+                note = ". The optimizer's step may be partly made." if is_inside else note or _NO_STEP
+            snapshots.clear()
+        return note
+
+    def _enter(self, phase: int, makes_state: bool) -> None:
+        native.set_phase(phase)
+        self.makes_state = makes_state
+        native.intercept(dispatch.route_id("zero_") if makes_state else -1)
+
+    def _is_safe(self, snapshot: _Snapshot) -> bool:
+        """Whether its update, and all before that, is known to have passed."""
+        for device, end in snapshot.end.items():
+            queue = self._me.queues[device]
+            jobs = [*(flight.job for flight in list(queue.flights)[:1]), *list(queue.jobs)[:1]]
+            if queue.failure is not None or end > (jobs[0].start if jobs else self._me.tapes[device].start):
+                return False
+        return bool(snapshot.end)
+
+
+def _is_on_stack(wanted: FrameType) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not wanted:
+        frame = frame.f_back
+    return frame is wanted
+
+
+@hidden_from_dynamo
+def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling() or native.forked():
+        return None
+    if not any(getattr(p, "is_xla", False) for group in optimizer.param_groups for p in group["params"]):
+        return None
+    with native.Lock():
+        me = recorder.current()
+        updates = me.updates = me.updates or _Updates(me)
+        updates.end_abandoned()
+        updates.running.append(_Running(sys._getframe(1), native.set_phase(UPDATE), is_first=not optimizer.state))
+        updates.resume(optimizer)
+    if callable(kwargs.get("closure")):
+        return args, kwargs | {"closure": _outside_update(kwargs["closure"], optimizer, updates)}
+    if len(args) > 1 and callable(args[1]) and not isinstance(args[1], torch.nn.Module):
+        return (args[0], _outside_update(args[1], optimizer, updates), *args[2:]), kwargs
+    return None
+
+
+def _outside_update(closure: Callable[..., Any], optimizer: torch.optim.Optimizer, updates: _Updates) -> Any:
+    step = updates.running[-1]
+
+    @functools.wraps(closure, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not any(each is step for each in updates.running):  # the optimizer kept it for later
+            return closure(*args, **kwargs)
+        updates.pause()
+        result = closure(*args, **kwargs)
+        updates.resume(optimizer)
+        return result
+
+    return call
+
+
+@hidden_from_dynamo
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if torch.compiler.is_compiling() or native.forked():
+        return
+    with native.Lock():
+        updates = recorder.current().updates
+        if updates is not None:
+            updates.end_abandoned()
+            if updates.running and updates.running[-1].frame is sys._getframe(1):
+                updates.end()
+        sharding.lay_out_state_like_parameters(optimizer)
+        recorder.automatic_cut("optimizer.step() finished")
+
+
+@handles("zero_")
+def _zero_state(tensor: torch.Tensor) -> Any:
+    """An optimizer's new state is uploaded, so that it is an input now, as it will be in later steps."""
+    if not getattr(recorder.current().updates, "makes_state", False) or not transfer.can_replace(tensor):
+        return NotImplemented
+    transfer.upload_zeros(tensor)
+    return tensor

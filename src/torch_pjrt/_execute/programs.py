@@ -1,0 +1,214 @@
+"""A graph's compiled form: which numbers it takes, which inputs it reuses, and what its checks mean."""
+
+import functools
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import jaxpr_as_fun
+from jax.sharding import Sharding
+
+from torch_pjrt._execute import placement
+from torch_pjrt._execute.jobs import Job
+from torch_pjrt._execute.tracing import EARLIER, Cell, Checks, Tracing
+from torch_pjrt._graph.array_types import POISONED, ArrayType
+from torch_pjrt._graph.graph import BACKWARD
+from torch_pjrt._graph.plans import digest_of
+from torch_pjrt._lowering.context import Check
+from torch_pjrt._passes import numbers
+from torch_pjrt._passes.numbers import picker
+from torch_pjrt._runtime import client, executables, memory, tuning
+from torch_pjrt._runtime.source import Line
+
+_array_of, _is_pinned = operator.attrgetter("array"), operator.attrgetter("pinned")
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What tracing finds out. It is kept on the disk with the executable."""
+
+    order: list[int]  # the output that each result is. After them come the status and, with checks, their codes.
+    results: list[jax.ShapeDtypeStruct]
+    donated: frozenset[int]
+    checks: list[tuple[int, str, Check]]
+    depends_on: list[Checks]  # for each output
+    is_intact: list[bool]
+    takes_status: bool
+    calls_python: bool
+
+
+class Program:
+    """It is built in the background. It holds no reference to the job that it was made for, nor to any array."""
+
+    def __init__(self, job: Job, previous: "Program | None" = None) -> None:
+        """`previous` has the same key, but relied on numbers that changed or reused a live input."""
+        self.graph, self.types, self._device = job.graph, job.types, job.device
+        self.where = placement.common_sharding(job.graph, self.types, job.device)
+        self._reusable = frozenset(index for index in job.spent if not job.inputs[index].pinned)
+        if previous is None:
+            # Processes that share a program must each get the same one, whatever their numbers are.
+            shared = numbers.find_shared(job.graph, job.numbers, job.line) if self.where.is_fully_addressable else {}
+            self.numbers = numbers.lay_out(job.graph, job.numbers, job.varying, shared)
+        else:
+            self.numbers = numbers.loosened(job.graph, job.numbers, previous.numbers)
+            self._reusable &= previous.interface.donated
+        self._passed = [index for index, each in enumerate(self.types) if each not in (None, POISONED)]
+        self._pick_passed = picker(self._passed)
+        self.result_types: list[ArrayType] | None = None
+        self.traced: Future[None] = Future()
+        self.has_interface = False  # it stays so if tracing fails
+        self.built = executables.in_background(functools.partial(self._build, job.options, job.name, job.lines()))
+
+    def serves(self, job: Job) -> bool:
+        """It must have its interface."""
+        return (
+            self.interface.donated <= job.spent
+            and self.numbers.fits(job.numbers)
+            and not any(map(_is_pinned, self._pick_donated(job.inputs)))
+        )
+
+    def launch(self, job: Job, status: Any) -> tuple[Any, Any]:
+        """Start the job and fill its outputs. Return the new status, and the checks' codes."""
+        arguments = [*map(_array_of, self._pick_passed(job.inputs)), *self.numbers.arguments(job.numbers)]
+        if self.interface.takes_status:
+            arguments.append(status)
+        results = tuning.on_this_thread(lambda: self._call(arguments)) if self._blocks else self._call(arguments)
+        count = len(self.interface.order)
+        if self.result_types is None:  # XLA has chosen their shardings
+            self.result_types = [ArrayType.of(array) for array in results[:count]]
+        for value, array, array_type in zip(self.pick_results(job.outputs), results, self.result_types):
+            value.array = array
+            value.type = array_type
+        return results[count], results[-1]
+
+    def _call(self, arguments: list[Any]) -> list[Array]:
+        with jax.enable_x64(True):
+            return self.executable(*arguments)
+
+    def _build(self, options: Any, name: str | None, line_of: Callable[[int], Line]) -> None:
+        lower = functools.partial(self._lower, name, line_of)
+        try:
+            self.executable = executables.obtain(self._description(name), lower, self._adopt, options, self.where)
+        finally:
+            self._end_tracing()
+        self.needs = memory.Needs.of(self.executable)
+        self._blocks = self.where.num_devices == 1 and tuning.prefers_own_thread(self.needs.allocated)
+
+    def _description(self, name: str | None) -> str | None:
+        if not all(plan.is_portable for plan in self.graph.plans):
+            return None
+        types = [each and (each.shape, each.dtype.name, each.on_mesh and each.sharding) for each in self.types]
+        meshes = [
+            (each, [d.id for d in client.devices_of(each)]) for each in placement.mesh_shardings(self.graph, self.types)
+        ]
+        return digest_of((self.graph.digest, types, meshes, self.numbers, sorted(self._reusable), name))
+
+    def _adopt(self, interface: Interface) -> None:
+        self.interface = interface
+        self.pick_results, self._pick_donated = picker(interface.order), picker(interface.donated)
+        nodes = [self.graph.nodes[position] for position, _, _ in interface.checks]
+        # The checks of a backward pass repeat those of its forward pass, so an unrelated read need not wait for them.
+        self.holds_up_reads = interface.calls_python or any(node.phase != BACKWARD for node in nodes)
+        self.may_surprise = interface.calls_python or not all(node.plan.has_checks for node in nodes)
+        if not placement.mesh_shardings(self.graph, self.types):
+            self.result_types = [ArrayType.of(result, self.where) for result in interface.results]
+        self.has_interface = True
+        self._end_tracing()
+
+    def _end_tracing(self) -> None:
+        if not self.traced.done():
+            self.traced.set_result(None)
+
+    def _lower(self, name: str | None, line_of: Callable[[int], Line]) -> tuple[jax.stages.Lowered, Interface]:
+        tracing, cells = Tracing(), list[Cell]()
+
+        def evaluate(*arguments: Array) -> list[Any]:
+            tracing.earlier_passed = arguments[-1]
+            cells[:] = self._evaluate(tracing, arguments[:-1], line_of)
+            arrays = [tracing.final(cell) for cell in cells]
+            status = tracing.passed(frozenset(range(EARLIER, len(tracing.checks))))
+            return [
+                *(a for a in arrays if a is not None),
+                status,
+                *([jnp.stack(tracing.codes)] if tracing.codes else []),
+            ]
+
+        types: list[Any] = [self.types[index] for index in self._passed]
+        specs = [jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.sharding) for each in types]
+        specs += [
+            jax.ShapeDtypeStruct((len(slots),), dtype, sharding=self.where) for dtype, slots in self.numbers.vectors
+        ]
+        specs += [jax.ShapeDtypeStruct((), bool, sharding=self.where)]
+        with client.numerics():
+            jaxpr = jax.make_jaxpr(evaluate)(*specs)
+            takes_status = self.graph.has_update or bool(tracing.checks)
+            shardings = placement.output_shardings(self.graph, self.types, self._device, [cell.array for cell in cells])
+            donors = self._pair_donors(cells, shardings)
+            made = [index for index, cell in enumerate(cells) if cell.array is not None]
+            # JAX gives the nth donor of a shape to the nth result of that shape.
+            places = sorted(range(len(made)), key=lambda place: donors.get(made[place], len(self.types)))
+            order, donated = [made[place] for place in places], frozenset(donors.values())
+            traced = jax.jit(jaxpr_as_fun(jaxpr))
+
+            def main(*arguments: Any) -> list[Any]:
+                results = traced(*arguments, *[np.True_] * (not takes_status))
+                return [*(results[place] for place in places), *results[len(made) :]]
+
+            main.__name__ = re.sub(r"\W", "_", name or "torch_pjrt")
+            lowered = jax.jit(
+                main,
+                donate_argnums=[position for position, index in enumerate(self._passed) if index in donated],
+                out_shardings=[shardings[index] for index in order] + [self.where] * (1 + bool(tracing.checks)),
+                keep_unused=True,
+            ).lower(*specs[: None if takes_status else -1])
+        is_ours = all(plan.is_portable for plan in self.graph.plans)
+        return lowered, Interface(
+            order,
+            [jax.ShapeDtypeStruct(jaxpr.out_avals[place].shape, jaxpr.out_avals[place].dtype) for place in places],
+            donated,
+            tracing.checks,
+            [cell.depends_on for cell in cells],
+            [cell.is_intact for cell in cells],
+            takes_status,
+            calls_python=not is_ours and executables.calls_python(lowered.as_text()),
+        )
+
+    def _evaluate(self, tracing: Tracing, arguments: Sequence[Array], line_of: Callable[[int], Line]) -> list[Cell]:
+        arrays = dict(zip(self._passed, arguments))
+        inputs = [Cell(arrays.get(index), origin=index) for index in range(len(self.types))]
+        known = dict(self.numbers.constants)
+        for (_, slots), vector in zip(self.numbers.vectors, arguments[len(self._passed) :]):
+            known.update(zip(slots, jnp.unstack(vector)))
+        given = [known[self.numbers.shared.get(index, index)] for index in range(len(self.graph.slots))]
+        values = tracing.run(self.graph, inputs, given, line_of)
+        return [values[output] for output in self.graph.outputs]
+
+    def _pair_donors(self, cells: Sequence[Cell], shardings: Sequence[Sharding | None]) -> dict[int, int]:
+        """For each output that can take over an input's buffer, that input. An update takes its own."""
+        free = {index: self.types[index] for index in self._passed if index in self._reusable}
+        wanted = {
+            output: ArrayType.of(cell.array, sharding)
+            for output, (cell, sharding) in enumerate(zip(cells, shardings))
+            if cell.array is not None and sharding is not None
+        }
+        donors: dict[int, int] = {}
+        for output, array_type in wanted.items():
+            origin = cells[output].origin
+            if origin is not None and free.get(origin) is array_type:
+                donors[output] = origin
+                del free[origin]
+        spare = defaultdict(list)
+        for index, each in reversed(free.items()):
+            spare[each].append(index)
+        for output, array_type in wanted.items():
+            if output not in donors and spare[array_type]:
+                donors[output] = spare[array_type].pop()
+        return donors

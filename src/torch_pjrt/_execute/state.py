@@ -1,0 +1,70 @@
+"""All that a device remembers, and the lock that guards it."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from torch_pjrt._cache import Cache
+from torch_pjrt._execute.jobs import Job, Split
+from torch_pjrt._execute.programs import Program
+from torch_pjrt._execute.values import Failure
+from torch_pjrt._graph.graph import Graph
+from torch_pjrt._passes.differences import Key
+from torch_pjrt._passes.history import History
+from torch_pjrt._passes.stable_stretches import StableStretches
+from torch_pjrt._runtime.progress import Progress
+from torch_pjrt._shim import native
+
+MOST_PROGRAMS = 256
+
+
+@dataclass(eq=False, slots=True)
+class Flight:
+    """A job that was launched, and whose outcome the host has not yet looked at."""
+
+    job: Job
+    program: Program
+    status: Any  # whether its checks and all earlier ones passed. It is ready when the program has ended.
+    codes: Any  # of its checks
+
+
+class Queue:
+    """One thread's work on one device. Each job is launched, and then settled, in order."""
+
+    def __init__(self, state: "DeviceState") -> None:
+        self.state = state
+        self.jobs = deque[Job]()
+        self.flights = deque[Flight]()
+        self.failure: Failure | None = None  # the first that is yet to be raised. Later ones mostly follow from it.
+        self.failed_at = 0  # by the count of nodes that the thread had recorded
+        self.progress: Progress | None = None  # while it waits for the compiler
+
+    def fail(self, failure: Failure, when: int) -> None:
+        if self.failure is None:
+            self.failure, self.failed_at = failure, when
+
+    def replace(self, place: int, jobs: list[Job]) -> None:
+        self.jobs.rotate(-place)
+        self.jobs.popleft()
+        self.jobs.extendleft(reversed(jobs))
+        self.jobs.rotate(place)
+
+
+class DeviceState:
+    """Whenever the lock is free, all of it is whole. So it is let go for each wait, and signal handlers run then."""
+
+    def __init__(self) -> None:
+        self.lock = native.Lock()
+        self.queues: list[Queue] = []
+        self.graphs = Cache[bytes, Graph](MOST_PROGRAMS)  # by their tapes' keys
+        self.programs = Cache[Key, Program](MOST_PROGRAMS)
+        self.splits = Cache[tuple[Key, bool], Split](MOST_PROGRAMS)  # the flag tells a region's graph from another
+        self.history = History()
+        self.stable_stretches = StableStretches()
+
+
+_states: dict[int, DeviceState] = {}
+
+
+def state_of(device: int) -> DeviceState:
+    return _states.get(device) or _states.setdefault(device, DeviceState())

@@ -1,0 +1,1 @@
+"""What was recorded, as immutable data: graphs, their nodes' plans, and the views that those read."""

@@ -1,0 +1,38 @@
+"""The shape, dtype and sharding of the array that holds a storage's contents."""
+
+import weakref
+from typing import Any, ClassVar
+
+import numpy as np
+from jax.sharding import Sharding, SingleDeviceSharding
+
+from torch_pjrt._lowering import dtypes
+
+
+class ArrayType:
+    """Interned, so that a program's key hashes it by identity. A storage that was never written has None."""
+
+    __slots__ = ("__weakref__", "dtype", "on_mesh", "shape", "sharding")
+    any_on_mesh: ClassVar[bool] = False  # until then, no job is searched for meshes
+    _known: ClassVar[weakref.WeakValueDictionary[tuple, "ArrayType"]] = weakref.WeakValueDictionary()
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding | None) -> None:
+        self.shape, self.dtype, self.sharding = shape, dtype, sharding
+        self.on_mesh = sharding is not None and not isinstance(sharding, SingleDeviceSharding)
+        ArrayType.any_on_mesh |= self.on_mesh
+
+    @classmethod
+    def of(cls, array: Any, sharding: Sharding | None = None) -> "ArrayType":
+        fields = (array.shape, array.dtype, sharding or array.sharding)
+        return cls._known.get(fields) or cls._known.setdefault(fields, cls(*fields))
+
+    def __str__(self) -> str:
+        if self.sharding is None:
+            return "a failed result"
+        spec = getattr(self.sharding, "spec", None)
+        layout = "" if spec is None else f" sharded as {tuple(spec)}"
+        return f"{dtypes.short_name(self.dtype)}[{','.join(map(str, self.shape))}]{layout}"
+
+
+POISONED = ArrayType((), np.dtype(np.uint8), None)  # the result of work that failed
+InputTypes = tuple[ArrayType | None, ...]

@@ -1,0 +1,17 @@
+"""Orders work by a dependence on data. The CPU platform drops optimization barriers before it merges and schedules."""
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def after(earlier: Sequence[Array], arrays: Sequence[Array]) -> list[Array]:
+    """The same values, which XLA takes for new ones that need all of `earlier`."""
+    corners = [array[(0,) * array.ndim].real.astype(jnp.float32) for array in earlier if array.size]
+    if not corners:
+        return list(arrays)
+    total = functools.reduce(lax.add, corners)
+    always = (total == total) | (total != total)  # XLA has no rule for this
+    return [lax.select(always, array, jnp.zeros_like(array)) for array in arrays]

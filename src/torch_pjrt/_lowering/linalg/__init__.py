@@ -1,0 +1,1 @@
+"""Products, factorizations, solvers and Fourier transforms."""

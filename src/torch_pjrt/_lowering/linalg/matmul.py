@@ -1,0 +1,61 @@
+"""Matrix products."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from torch_pjrt._lowering.context import Context
+from torch_pjrt._lowering.dtypes import convert, opmath, widen
+from torch_pjrt._lowering.elementwise.activations import gelu
+from torch_pjrt._lowering.numbers import Number
+from torch_pjrt._lowering.table import lowers
+
+
+def product(op: Context, a: Array, b: Array) -> Array:
+    """`a @ b`, not yet rounded to half precision."""
+    return jnp.matmul(a, b, precision=op.precision, preferred_element_type=opmath(a.dtype))
+
+
+def _scaled_sum(op: Context, bias: Array, total: Array, beta: Number, alpha: Number) -> Array:
+    def scaled(x: Array, factor: Number) -> Array:
+        return x if not isinstance(factor, Array) and factor == 1 else x * convert(factor, x.dtype)
+
+    total, bias = scaled(total, alpha), scaled(convert(bias, total.dtype), beta)
+    if isinstance(beta, Array):
+        return convert(jnp.where(beta == 0, total, total + bias), op.dtype)
+    return convert(total if beta == 0 else total + bias, op.dtype)  # with a beta of 0, a NaN in the bias is ignored
+
+
+@lowers("mm bmm mv dot mm.dtype bmm.dtype")
+def matmul(op: Context, a: Array, b: Array, _dtype: object = None) -> Array:
+    return convert(product(op, a, b), op.dtype)
+
+
+@lowers("_int_mm")
+def integer_matmul(op: Context, a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, preferred_element_type=op.dtype)
+
+
+@lowers("addmm addmv baddbmm", constant=["beta", "alpha"])
+def add_product(op: Context, bias: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
+    return _scaled_sum(op, bias, product(op, a, b), beta, alpha)
+
+
+@lowers("addmm.dtype baddbmm.dtype", constant=["beta", "alpha"])
+def add_wider_product(
+    op: Context, bias: Array, a: Array, b: Array, _dtype: object, beta: Number, alpha: Number
+) -> Array:
+    return add_product(op, bias, a, b, beta, alpha)
+
+
+@lowers("_addmm_activation", constant=["beta", "alpha"])
+def activated_product(
+    op: Context, bias: Array, a: Array, b: Array, beta: Number, alpha: Number, use_gelu: bool
+) -> Array:
+    total = widen(add_product(op, bias, a, b, beta, alpha))
+    return convert(gelu(total, "none") if use_gelu else jnp.maximum(total, 0), op.dtype)
+
+
+@lowers("addbmm", constant=["beta", "alpha"])
+def add_summed_products(op: Context, bias: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
+    total = product(op, a, b)
+    return _scaled_sum(op, bias, total.sum(0, dtype=total.dtype), beta, alpha)

@@ -1,0 +1,1 @@
+"""Ops that make, move or pick elements."""

@@ -1,0 +1,1 @@
+"""Ops over the neighbourhoods of an image or a signal."""

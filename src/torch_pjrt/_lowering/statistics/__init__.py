@@ -1,0 +1,1 @@
+"""Ops that reduce, count, sort or draw."""

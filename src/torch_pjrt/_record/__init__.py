@@ -1,0 +1,1 @@
+"""A call becomes a plan, and then a node on its thread's tape, which is cut into graphs."""

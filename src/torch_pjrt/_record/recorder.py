@@ -1,0 +1,340 @@
+"""Each thread's tapes: cutting them, and getting at a storage's value.
+
+Threads with tensors of their own never meet. One that uses a tensor which another has pending cuts that one's tape.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch_pjrt._execute import executor
+from torch_pjrt._execute.jobs import Job
+from torch_pjrt._execute.state import Queue, state_of
+from torch_pjrt._execute.values import Value
+from torch_pjrt._graph.array_types import POISONED
+from torch_pjrt._graph.graph import Graph
+from torch_pjrt._graph.plans import fence
+from torch_pjrt._passes import loops
+from torch_pjrt._runtime import events, executables, settings
+from torch_pjrt._runtime.options import Options
+from torch_pjrt._shim import native
+
+FIRST_REVIEW = 512  # nodes; a tape is reviewed again each time it has doubled
+MOST_NODES = 1 << 16
+MOST_DEAD_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How one thread's tapes are cut and compiled. Cut before you change it."""
+
+    options: Options | None = None  # in place of the process-wide ones
+    name: str | None = None
+    automatic_cuts: bool = True
+    before_cut: Callable[[str], None] | None = None  # is given the reason, and may refuse by raising
+    on_job: Callable[[Job], None] | None = None  # sees each job once it is queued
+
+
+class CutInCapture(RuntimeError):
+    """Code that is being captured needs the value of a tensor."""
+
+
+class Recorder:
+    """One thread's."""
+
+    everyone: list["Recorder"] = []  # noqa: RUF012
+    process_wide_options: Options = ()
+
+    def __init__(self) -> None:
+        self.tapes: dict[int, native.Tape] = {}  # by device
+        self.queues: dict[int, Queue] = {}
+        self.captures: list[dict[int, native.Tape]] = []  # private tapes, of which the last are recorded on
+        self.policy = Policy()
+        self.regions: list[Any] = []
+        self.updates: Any = None  # its optimizers' steps, which are undone if they follow a failure
+        self._bytes_assigned = 0  # since the tapes were last checked for dead inputs
+        self.is_alive = native.adopt_thread(self)
+
+    def tape(self, device: int) -> native.Tape:
+        """The one that is recorded on now."""
+        if self.captures:
+            return self.captures[-1].setdefault(device, native.Tape(True))
+        self.queue(device)
+        return self.tapes[device]
+
+    def queue(self, device: int) -> Queue:
+        if device not in self.queues:
+            state = state_of(device)
+            with state.lock:
+                if device not in self.queues:
+                    self.tapes[device], self.queues[device] = native.Tape(False), Queue(state)
+                    self.tapes[device].review_at = _first_review()
+                    state.queues.append(self.queues[device])
+        return self.queues[device]
+
+    def cut(self, reason: str, device: int | None = None) -> None:
+        """Start its pending work, on one device or on all."""
+        if self.captures:
+            raise CutInCapture(f"{reason}, but the values of tensors are not known while code is being captured")
+        if self.updates is not None:
+            self.updates.end_abandoned()
+        for index in list(self.queues) if device is None else [device]:
+            queue, tape = self.queue(index), self.tapes[index]
+            with queue.state.lock:
+                if self.policy.before_cut is not None and (tape.has_checks or tape.pending()):
+                    self.policy.before_cut(reason)
+                self.enqueue(index, reason)
+                executor.launch_all(queue)
+
+    def enqueue(self, device: int, reason: str) -> None:
+        """Turn a tape into a job. Hold the device's lock. Any thread may call it."""
+        tape, queue, policy = self.tapes[device], self.queues[device], self.policy
+        if not len(tape):
+            return native.release_dead()
+        start, has_checks = tape.start, tape.has_checks
+        recording, key, kept, outputs, spent = tape.cut()
+        tape.review_at = _first_review()
+        if not (outputs or has_checks):
+            return native.stop_reading(recording.inputs)
+        graphs, inputs = queue.state.graphs, recording.inputs
+        graph = graphs.find(key) or graphs.put(key, Graph.of(recording.nodes(), len(inputs), kept))
+        options = Recorder.process_wide_options if policy.options is None else policy.options
+        places = range(len(graph.nodes))
+        job = Job(
+            device,
+            graph,
+            recording.numbers,
+            inputs,
+            spent,
+            outputs,
+            options,
+            policy.name,
+            recording.line,
+            start,
+            places,
+        )
+        queue.jobs.append(job)
+        if policy.on_job is not None:
+            policy.on_job(job)
+        if events.listeners:
+            events.report("cut", f"{reason}, with {len(places)} ops pending")
+
+    def raise_failure(self, device: int) -> None:
+        """Raise the failure that has come to light, if one has. The device then takes updates again."""
+        queue = self.queues[device]
+        if queue.failure is None:
+            return
+        with queue.state.lock:
+            self.enqueue(device, "an error was found")
+            executor.finish(queue)
+            failure, queue.failure = queue.failure, None
+            if failure is not None:
+                note = "" if self.updates is None else self.updates.undo_after(device, queue.failed_at)
+                if not failure.was_raised:
+                    raise failure.exception(note)
+
+    def raise_failures(self) -> None:
+        for device in list(self.queues):
+            self.raise_failure(device)
+
+    def finish(self) -> None:
+        for queue in list(self.queues.values()):
+            with queue.state.lock:
+                executor.finish(queue)
+
+    def note_upload(self, device: int, nbytes: int) -> None:
+        self._bytes_assigned += nbytes
+        if self._bytes_assigned > MOST_DEAD_BYTES // 4 and device in self.tapes:
+            self._bytes_assigned = 0
+            inputs = list(self.tapes[device].recording.inputs)
+            if sum(getattr(v.array, "nbytes", 0) for v in inputs if not native.is_stored(v)) > MOST_DEAD_BYTES:
+                automatic_cut("pending ops hold on to many tensors that are no longer used")
+
+
+def current() -> Recorder:
+    recorder = native.thread_recorder()
+    if recorder is None:
+        with native.Lock():  # a signal handler must not make a second one
+            recorder = native.thread_recorder() or Recorder()
+            Recorder.everyone.append(recorder)
+        _retire_ended_threads(heir=None)
+    return recorder
+
+
+def lock_of(device: int) -> native.Lock:
+    return state_of(device).lock
+
+
+def is_capturing() -> bool:
+    return bool(current().captures)
+
+
+def tape_for(device: int) -> native.Tape:
+    return current().tape(device)
+
+
+def _first_review() -> int:
+    return 1 if settings.mode == "eager" else FIRST_REVIEW
+
+
+def review(device: int, is_at_anchor: bool) -> None:
+    """The shim calls this when a tape has grown long, or its loop is about to take another turn."""
+    recorder = current()
+    tape = recorder.tapes[device]
+    if not recorder.policy.automatic_cuts:
+        tape.review_at, tape.cut_before = 2 * len(tape), None
+    elif settings.mode == "eager":
+        sync("TORCH_PJRT_MODE is eager", wait=True)
+    elif is_at_anchor:
+        recorder.cut("a loop has recorded many ops without a read", device)
+    elif len(tape) >= MOST_NODES:
+        recorder.cut(f"{len(tape)} ops are pending", device)
+    else:
+        native.release_dead()
+        tape.review_at *= 2
+        # The layers of a deep model repeat too, but each brings weights of its own.
+        if not tape.meets_new_tensors(len(tape) // 2):
+            tape.cut_before = loops.loop_anchor(tape.recording.plans(), tape.recording.phases())
+
+
+def hand_over(storage: int) -> None:
+    """Have the storage's pending value queued, as this thread is about to use it."""
+    writer = native.writer(storage)
+    for owner in list(Recorder.everyone):
+        for device, tape in list(owner.tapes.items()):
+            if tape is writer and owner is current():
+                raise CutInCapture("captured code reads a tensor from outside that is still pending")
+            if tape is writer:
+                with lock_of(device):
+                    owner.enqueue(device, "another thread uses one of its tensors")
+
+
+def sync(reason: str, wait: bool = False) -> None:
+    """Start this thread's pending work, and raise any failure that has come to light."""
+    recorder = current()
+    recorder.cut(reason)
+    if wait:
+        recorder.finish()
+        _retire_ended_threads(heir=recorder)
+    recorder.raise_failures()
+
+
+def automatic_cut(reason: str) -> None:
+    """A cut that is only good for speed or memory, and so is left out of regions and captures."""
+    recorder = current()
+    if recorder.policy.automatic_cuts and not recorder.captures:
+        sync(reason)
+
+
+def keep_apart(reason: str) -> None:
+    """Have XLA finish what was recorded before it starts on what follows: by a cut, or else by a fence."""
+    automatic_cut(reason)
+    recorder = current()
+    for device, tape in list((recorder.captures[-1] if recorder.captures else recorder.tapes).items()):
+        if len(tape):
+            native.record(fence(device), [])
+
+
+def set_process_wide_options(options: Options) -> None:
+    """Work runs with the options that it was recorded under, so each thread that follows them is cut."""
+    if options == Recorder.process_wide_options:
+        return
+    if current().policy.options is None:
+        current().cut("the compile options changed")
+    for owner in list(Recorder.everyone):
+        for device in list(owner.queues) if owner.policy.options is None else ():
+            with lock_of(device):
+                owner.enqueue(device, "the compile options changed")
+    Recorder.process_wide_options = options
+
+
+def is_pending(storage: int, device: int) -> bool:
+    private = [tapes[device].find(storage) for tapes in current().captures if device in tapes]
+    return native.writer(storage) is not None or any(source is not None and source >= 0 for source in private)
+
+
+def value_of(storage: int, device: int, reason: str) -> Value:
+    """A storage's finished value. Hold the device's lock for as long as you use its array."""
+    recorder = current()
+    queue, tape = recorder.queue(device), recorder.tapes[device]
+    if recorder.captures and (is_pending(storage, device) or getattr(native.stored(storage), "type", None) is None):
+        recorder.cut(reason)
+    for attempt in itertools.count():
+        may_fail = tape.has_checks and recorder.policy.automatic_cuts and not recorder.captures
+        if may_fail or native.writer(storage) is tape:
+            recorder.cut(reason, device)
+        elif native.writer(storage) is not None:
+            hand_over(storage)
+        value = native.stored(storage) or Value()
+        # While this waits, another thread may replace the value. If that happened once, keep it from the array.
+        held = [value] * bool(attempt)
+        native.start_reading(held)
+        try:
+            executor.wait_for(queue, value)
+            recorder.raise_failure(device)
+            if value.failure is not None and (value.type is POISONED or not value.failure.was_raised):
+                raise value.failure.exception()
+            if native.stored(storage) in (value, None):
+                return value
+            if held:
+                last = Value()
+                last.array, last.type, value.pinned = value.array, value.type, True
+                return last
+        finally:
+            native.stop_reading(held)
+    raise AssertionError
+
+
+def raise_due_elsewhere(device: int, reason: str) -> None:
+    """A read on one device also brings out this thread's errors on the others. Hold no lock."""
+    recorder = current()
+    for other in list(recorder.queues) if len(recorder.queues) > 1 and not recorder.captures else ():
+        if other != device:
+            if recorder.tapes[other].has_checks and recorder.policy.automatic_cuts:
+                recorder.cut(reason, other)
+            with lock_of(other):
+                executor.wait_for(recorder.queues[other], Value())
+            recorder.raise_failure(other)
+
+
+def assign(storage: int, device: int, value: Value) -> None:
+    """Replace all of a storage's contents. Ops that are already recorded keep the old ones."""
+    nbytes = value.array.nbytes
+    native.store(storage, value)
+    current().note_upload(device, nbytes)
+
+
+def _retire_ended_threads(heir: Recorder | None) -> None:
+    """Forget those that left nothing. An heir runs what they did leave, and gets their errors."""
+    for owner in [owner for owner in Recorder.everyone if not owner.is_alive]:
+        for device, queue in list(owner.queues.items()):
+            with queue.state.lock:
+                tape = owner.tapes.get(device)
+                if tape is None or (heir is None and (queue.jobs or tape.has_checks or tape.pending())):
+                    continue
+                owner.enqueue(device, "its thread has ended")
+                executor.finish(queue)
+                if queue.failure is not None and not queue.failure.was_raised:
+                    if heir is None:
+                        continue
+                    heir.queue(device).fail(queue.failure, 1 << 62)
+                if owner.tapes.pop(device, None) is not None:
+                    queue.state.queues.remove(owner.queues.pop(device))
+        if not owner.queues:
+            with contextlib.suppress(ValueError):  # another thread was quicker
+                Recorder.everyone.remove(owner)
+
+
+def shut_down() -> None:
+    """XLA aborts if it is torn down while it works. Errors that nobody has seen are raised."""
+    queues = [queue for owner in list(Recorder.everyone) for queue in list(owner.queues.values())]
+    for queue in queues:
+        with queue.state.lock:
+            queue.jobs.clear()
+            executor.finish(queue)
+    executables.finish_background_work()
+    for failure in (queue.failure for queue in queues):
+        if failure is not None and not failure.was_raised:
+            raise failure.exception()

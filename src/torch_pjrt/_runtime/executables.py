@@ -1,0 +1,102 @@
+"""Gets the executable of a JAX function: from the disk, or from XLA."""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import NamedSharding, Sharding
+
+from torch_pjrt._runtime import client, disk_cache, options, tuning
+from torch_pjrt._runtime.metrics import counts
+
+T = TypeVar("T")
+_background: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+_compilers = threading.Semaphore(max(2, len(os.sched_getaffinity(0)) // 2))  # each takes much memory
+
+
+def obtain(
+    description: str | None,
+    lower: Callable[[], tuple[jax.stages.Lowered, T]],
+    on_notes: Callable[[T], None],
+    user_options: options.Options,
+    where: Sharding,
+) -> jax.stages.Compiled:
+    """`description` says all that decides what `lower` gives, so that a hit on the disk need not call it.
+
+    Without one, the lowered program is its own description. `lower` also gives notes, which are kept with the
+    executable, and passed to `on_notes` as soon as they are known. `where` is any sharding over the devices.
+    """
+    overrides = options.with_defaults(user_options)
+    devices = list(where.mesh.devices.flat if isinstance(where, NamedSharding) else where.device_set)
+    lowered = entry = None
+    if description is None:
+        lowered, notes = lower()
+        on_notes(notes)
+    if disk_cache.takes(overrides, devices):
+        description = description if lowered is None else lowered.as_text()
+        if description is not None and (lowered is None or not calls_python(description)):
+            entry = disk_cache.entry_for(description, overrides, devices)
+    if entry is not None and (stored := disk_cache.read(entry)) is not None:
+        if lowered is None:
+            on_notes(stored[0])
+        if (compiled := disk_cache.load_executable(stored[1], devices)) is not None:
+            counts.disk_hits += 1
+            return compiled
+    if lowered is None:
+        lowered, notes = lower()
+        on_notes(notes)
+    with _compilers:
+        start = time.perf_counter()
+        compiled = _compile(lowered, overrides)
+        seconds = time.perf_counter() - start
+    tuning.release_freed_memory()
+    counts.compiles += 1
+    counts.compile_seconds += seconds
+    if entry is not None:
+        disk_cache.write(entry, lambda: (notes, disk_cache.serialize_executable(compiled)))
+    return compiled
+
+
+def compile_lowered(lowered: jax.stages.Lowered, where: Sharding) -> jax.stages.Compiled:
+    """For a small program of our own."""
+    return obtain(None, lambda: (lowered, None), lambda _: None, (), where)
+
+
+def calls_python(program_text: str) -> bool:
+    return "callback" in program_text
+
+
+def _compile(lowered: jax.stages.Lowered, overrides: dict[str, Any]) -> jax.stages.Compiled:
+    with client.numerics():
+        return lowered.compile(overrides)
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Neither tracing nor XLA can be interrupted, so they get a thread, and the caller stays free for signals."""
+    result: Future[T] = Future()
+    _background.add(result)
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(work())
+            except BaseException as error:
+                result.set_exception(error)
+
+    if threading.main_thread().is_alive():
+        threading.Thread(target=run, name="torch_pjrt compile", daemon=False).start()
+    else:  # Python is exiting, and starts no more threads
+        run()
+    return result
+
+
+def finish_background_work() -> None:
+    """XLA aborts if it still works at exit."""
+    for result in list(_background):
+        if not result.cancel():
+            result.exception()

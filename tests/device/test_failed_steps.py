@@ -1,0 +1,157 @@
+"""A step that follows a failure leaves the parameters and the optimizer as on the CPU, where it is never taken."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from support import run_python
+from torch import nn, optim
+
+import torch_pjrt
+from torch_pjrt._runtime import client, memory
+
+OPTIMIZERS = {
+    "AdamW": lambda p: optim.AdamW(p, 0.1, weight_decay=0.1),
+    "fused AdamW": lambda p: optim.AdamW(p, 0.1, weight_decay=0.1, fused=True),
+    "for-loop Adam": lambda p: optim.Adam(p, 0.1, amsgrad=True, foreach=False),
+    "SGD": lambda p: optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.1),
+    "NAdam": lambda p: optim.NAdam(p, 0.1),
+    "ASGD": lambda p: optim.ASGD(p, 0.1),
+    "Adagrad": lambda p: optim.Adagrad(p, 0.1, lr_decay=0.1),
+    "Adafactor": lambda p: optim.Adafactor(p, 0.1),
+    "LBFGS": lambda p: optim.LBFGS(p, 0.1, max_iter=2),
+}
+
+
+def train(start, make, device, tokens, *, reads=True, closure=False):
+    """The parameters and the optimizer's state at each error, and at the end."""
+    model = copy.deepcopy(start).to(device)
+    optimizer, states = make(model.parameters()), []
+
+    def state():
+        return copy.deepcopy([model.state_dict(), optimizer.state_dict()["state"]])
+
+    for token in tokens:
+
+        def forward_and_backward(token=token):
+            optimizer.zero_grad()
+            # The second term's gradient does not depend on the batch.
+            loss = model[0](torch.tensor([token]).to(device)).square().sum() + model[1].weight.square().sum()
+            loss.backward()
+            return loss
+
+        try:
+            loss = optimizer.step(forward_and_backward) if closure else (forward_and_backward(), optimizer.step())[0]
+            loss.item() if reads else None
+        except IndexError:
+            states.append(state())
+            if not reads:
+                break
+    return states if not reads else [*states, state()]
+
+
+def assert_same_states(*arguments, **options):
+    start = nn.ModuleList([nn.Embedding(10, 4), nn.Linear(4, 2, bias=False)])
+    found, wanted = (train(start, arguments[0], device, *arguments[1:], **options) for device in ("xla", "cpu"))
+    assert len(found) == len(wanted) > 0
+    torch.testing.assert_close(found, wanted, check_device=False, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_bad_batch_is_as_if_skipped(name):
+    assert_same_states(OPTIMIZERS[name], [99, 1, 2, 99, 1], closure=name in ("LBFGS", "NAdam"))
+
+
+@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+def test_steps_that_were_recorded_before_the_error_came_out_are_not_taken(name):
+    assert_same_states(OPTIMIZERS[name], [1, 2, 99, *[1] * 8], reads=False)
+
+
+def test_a_failure_in_an_earlier_program_of_the_step_stops_it():
+    weight = torch.ones(4).to("xla").requires_grad_()
+    optimizer = optim.AdamW([weight])
+    with pytest.raises(IndexError, match="No optimizer step has been taken since"):
+        weight[torch.tensor([9]).to("xla")].sum().backward()
+        torch_pjrt.sync()
+        optimizer.step()
+        weight.cpu()
+    assert weight.tolist() == [1] * 4 and not optimizer.state
+
+
+def test_a_step_on_spoiled_gradients_raises_again_and_changes_nothing():
+    weight = torch.ones(4).to("xla").requires_grad_()
+    optimizer = optim.AdamW([weight])
+    with pytest.raises(IndexError):
+        (weight[torch.tensor([9]).to("xla")] * weight).sum().backward()
+        torch.xla.synchronize()
+    with pytest.raises(IndexError):
+        optimizer.step()
+        torch.xla.synchronize()
+    assert weight.tolist() == [1] * 4 and not optimizer.state
+
+
+def test_after_a_step_that_raises_writes_are_ordinary_again():
+    weight, total = torch.ones(2).to("xla").requires_grad_(), torch.zeros(1).to("xla")
+
+    class Broken(optim.SGD):
+        def step(self):
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        Broken([weight]).step()
+    torch_pjrt.sync()
+    with pytest.raises(IndexError):
+        weight[torch.tensor([9]).to("xla")]
+        total.add_(1).cpu()
+    assert total.item() == 1
+
+
+def make_step():
+    model = nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 1)).to("xla")
+    optimizer = optim.AdamW(model.parameters())
+
+    def step(batch):
+        optimizer.zero_grad()
+        loss = model(torch.ones(batch, 8).to("xla")).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+@pytest.mark.parametrize("limit", ["free", "total"])
+def test_a_batch_that_does_not_fit_can_be_retried_smaller(limit, monkeypatch, state):
+    def losses(tries_large):
+        torch.manual_seed(0)
+        step, found = make_step(), []
+        for _ in range(3):
+            with pytest.raises(torch.OutOfMemoryError) if tries_large else contextlib.nullcontext():
+                step(1 << 14) if tries_large else None
+            found.append(step(4))
+            compiles.append(torch_pjrt.metrics().compiles)
+        return found
+
+    compiles = []
+    if limit == "free":
+        monkeypatch.setattr(memory, "is_free", lambda *_: False)
+    else:
+        monkeypatch.setattr(client, "device_memory", lambda: 16 << 20)
+    assert losses(tries_large=True) == losses(tries_large=False)
+    assert compiles[2] == compiles[1]
+
+
+@pytest.mark.cpu_platform
+def test_the_limit_of_the_process_is_found_before_the_launch():
+    run_python("""
+        import resource, pytest, torch, torch_pjrt
+        weight = torch.ones(4, 1 << 14).to("xla")
+        weight.add_(1)[0, 0].item()
+        used = next(int(line.split()[1]) << 10 for line in open("/proc/self/status") if line.startswith("VmData"))
+        resource.setrlimit(resource.RLIMIT_DATA, (used + (1 << 30), resource.RLIM_INFINITY))
+        with pytest.raises(torch.OutOfMemoryError):
+            wide = torch.ones(1 << 15, 4).to("xla") @ weight
+            weight.add_(wide.sum(0)).cpu()
+        assert weight.unique().item() == 2
+    """)
