@@ -8,6 +8,7 @@ from support import assert_matches_cpu, run_python
 from torch import nn
 
 import torch_pjrt
+from torch_pjrt._execute import scheduling
 from torch_pjrt._passes import blocks
 
 
@@ -49,6 +50,19 @@ def test_training_in_blocks_follows_the_cpu_and_depth_compiles_nothing_more(smal
         sizes.append(compiled_nodes(state))
     assert torch_pjrt.metrics().executions > 2 * (12 + 24)
     assert sizes[1] < 1.3 * sizes[0]
+
+
+def test_a_step_that_goes_on_is_joined_into_one_program_at_a_fixed_count(small_blocks, monkeypatch):
+    monkeypatch.setattr(scheduling, "RUNS_BEFORE_JOINING", 2)
+    start, ids, executions = deep_model(8).double(), torch.randint(9, (6,)), []
+    model = copy.deepcopy(start).to("xla")
+    for _ in range(7):
+        torch_pjrt.reset_metrics()
+        train(model, [ids.to("xla")])
+        executions.append(torch_pjrt.metrics().executions)
+    assert [count == 1 for count in executions] == [False] * 4 + [True] * 3
+    train(start, [ids] * 7)
+    torch.testing.assert_close(model.state_dict(), start.state_dict(), check_device=False)
 
 
 def test_a_bad_batch_changes_no_block_of_a_deep_model(small_blocks):

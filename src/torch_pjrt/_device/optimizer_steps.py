@@ -6,11 +6,13 @@ host (counting, or making its state) is undone when the error is raised.
 """
 
 import functools
+import itertools
 import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import is_
 from types import FrameType
 from typing import Any
 
@@ -40,16 +42,28 @@ def _positions(me: recorder.Recorder) -> dict[int, int]:
 class _Snapshot:
     """An optimizer's state on the host, at the start of an update."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, me: recorder.Recorder) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, me: recorder.Recorder, previous: "_Snapshot | None") -> None:
         self.start, self.end = _positions(me), dict[int, int]()  # of the update, on each device
         self._state_id = id(optimizer.state)
-        self._entries = [(key, entry.copy()) for key, entry in optimizer.state.items() if isinstance(entry, dict)]
-        self._counters = [
-            (key, value, value.item())
-            for key, entry in self._entries
-            for value in entry.values()
-            if type(value) is torch.Tensor and value.is_cpu and value.ndim == 0
-        ]
+        entries = [entry for entry in optimizer.state.values() if isinstance(entry, dict)]
+        self._objects: list[Any] = [*optimizer.state, *itertools.chain.from_iterable(map(dict.values, entries))]
+        # Most optimizers keep the same tensors from step to step.
+        if (
+            previous
+            and len(previous._objects) == len(self._objects)
+            and all(map(is_, previous._objects, self._objects))
+        ):
+            self._entries: list[tuple[Any, dict[Any, Any]]] = previous._entries
+            self._counters: dict[torch.Tensor, Any] = previous._counters
+        else:
+            self._entries = [(key, entry.copy()) for key, entry in optimizer.state.items() if isinstance(entry, dict)]
+            self._counters = {
+                value: key
+                for key, entry in self._entries
+                for value in entry.values()
+                if type(value) is torch.Tensor and value.is_cpu and value.ndim == 0
+            }
+        self._counts = list(map(torch.Tensor.item, self._counters))
 
     def restore(self, optimizer: torch.optim.Optimizer, device: int) -> None:
         def is_affected(key: Any) -> bool:
@@ -59,8 +73,8 @@ class _Snapshot:
             return
         for key in list(filter(is_affected, optimizer.state)):
             del optimizer.state[key]
-        optimizer.state.update((key, entry) for key, entry in self._entries if is_affected(key))
-        for key, counter, value in self._counters:
+        optimizer.state.update((key, entry.copy()) for key, entry in self._entries if is_affected(key))
+        for (counter, key), value in zip(self._counters.items(), self._counts):
             if is_affected(key):
                 counter.detach().fill_(value)
 
@@ -85,10 +99,11 @@ class _Updates:
     def resume(self, optimizer: torch.optim.Optimizer) -> None:
         """At a step's start, and again after each call of its closure."""
         snapshots = self._snapshots.setdefault(optimizer, deque())
+        previous = snapshots[-1] if snapshots else None
         while snapshots and self._is_safe(snapshots[0]):
             snapshots.popleft()
         if not self._me.captures:
-            self.running[-1].snapshot = snapshot = _Snapshot(optimizer, self._me)
+            self.running[-1].snapshot = snapshot = _Snapshot(optimizer, self._me, previous)
             snapshots.append(snapshot)
         self._enter(UPDATE, self.running[-1].is_first)
 

@@ -53,10 +53,14 @@ def wait_for(queue: Queue, value: Value, for_checks: bool = True) -> None:
         launch_all(queue)
         if other := _other_queue_filling(queue, [value]):
             _move_on(other, [value])
-        elif any((for_checks and f.program.holds_up_reads) or value in f.job.outputs for f in queue.flights):
-            _settle_oldest(queue)
-        else:
+            continue
+        due = (
+            f for f in reversed(queue.flights) if (for_checks and f.program.holds_up_reads) or value in f.job.outputs
+        )
+        if (last := next(due, None)) is None:
             return
+        while last in queue.flights:
+            _settle_oldest(queue)
 
 
 def _advance(queue: Queue) -> None:
@@ -69,17 +73,19 @@ def _advance(queue: Queue) -> None:
         return queue.replace(0, recovery.after_error(queue, job, job.error))
     if not job.is_part and len(state.queues) > 1:
         _inherit_failure(queue, job)
-    if queue.failure is not None or POISONED in job.types:
+    try:
+        if not job.is_block:  # or the whole graph's were placed
+            placement.place_inputs(job)
+    except Exception as error:  # such as tensors on two different meshes
+        job.error = error
+        return None
+    key = job.key()
+    if queue.failure is not None or POISONED in key.types:
         if queue.flights:
             return _settle_oldest(queue)
         if (rest := recovery.without_victims(queue, job)) is not None:
             return queue.replace(0, rest)
-    try:
-        placement.place_inputs(job)
-    except Exception as error:  # such as tensors on two different meshes
-        job.error = error
-        return None
-    way = scheduling.schedule(state, job)
+    way = scheduling.schedule(state, job, key)
     if isinstance(way, list):
         return queue.replace(0, way)
     if isinstance(way, str):
@@ -160,8 +166,7 @@ def _look_ahead(queue: Queue) -> list[futures.Future[None]]:
         if job.has_output_types:
             place += 1
             continue
-        placement.retype_uploads(job)
-        way = scheduling.schedule(queue.state, job)
+        way = scheduling.schedule(queue.state, job, job.key())
         if isinstance(way, list):
             queue.replace(place, way)
             continue
@@ -192,11 +197,9 @@ def _launch(queue: Queue, job: Job, program: Program) -> None:
         if not is_one_op:  # so that it is not traced again at each step
             state.splits.put((key, job.name is None), recovery.halves(job))
         return
-    needed, earlier = program.needs.allocated, _latest_status(queue)
+    needed, earlier = program.needs.allocated, _latest_status(queue) if program.interface.takes_status else None
     is_short = needed >= memory.SMALLEST_CHECKED and not memory.is_free(needed, list(program.where.addressable_devices))
-    if queue.flights and (
-        is_short or (earlier and program.interface.takes_status and earlier.program.where != program.where)
-    ):
+    if queue.flights and (is_short or (earlier and earlier.program.where != program.where)):
         return _settle_oldest(queue)
     try:
         if is_short:

@@ -65,7 +65,10 @@ class Split:
     def __init__(self, graph: Graph, parts: Sequence[Part], are_blocks: bool = False) -> None:
         self.parts, self.are_blocks = parts, are_blocks
         self.varying = [frozenset[int]()] * len(parts)
+        # For one that is to give way to a program for the whole graph:
+        self.first_numbers: Sequence[Any] | None = None
         self.runs = 0
+        self.whole: Any = None
         sources = [*(~index for index in range(graph.inputs)), *graph.outputs]
         known = len(sources)
         place = {s: i for i, s in enumerate(dict.fromkeys([*sources, *(s for part in parts for s in part.outputs)]))}

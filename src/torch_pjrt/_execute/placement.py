@@ -24,22 +24,16 @@ _array_of = operator.attrgetter("array")
 
 def place_inputs(job: Job) -> None:
     """Move uploads that will be used again onto the device. The others go with the call."""
-    waiting = retype_uploads(job)
+    holders = list(map(type, map(_array_of, job.inputs)))
+    waiting = [index for index, holder in enumerate(holders) if holder is np.ndarray] if np.ndarray in holders else []
+    if untyped := {~index for index in waiting if job.inputs[index].array.dtype == np.uint8}:
+        _retype_bytes(job, untyped)
     if ArrayType.any_on_mesh and (shardings := mesh_shardings(job.graph, job.types)):
         _replicate_strays(job, shardings)
     for index in waiting:
         value = job.inputs[index]
         if index not in job.spent and type(value.array) is np.ndarray:
             value.array = client.put(value.array, value.type.sharding)
-
-
-def retype_uploads(job: Job) -> list[int]:
-    """Settle the types of the inputs that still wait on the host, and return those inputs."""
-    holders = list(map(type, map(_array_of, job.inputs)))
-    waiting = [index for index, holder in enumerate(holders) if holder is np.ndarray] if np.ndarray in holders else []
-    if untyped := {~index for index in waiting if job.inputs[index].array.dtype == np.uint8}:
-        _retype_bytes(job, untyped)
-    return waiting
 
 
 def mesh_shardings(graph: Graph, types: InputTypes) -> list[Any]:

@@ -13,6 +13,8 @@ from torch_pjrt._passes import blocks, differences, failures, numbers, parts
 from torch_pjrt._passes.differences import Key
 from torch_pjrt._runtime import client, events, settings, source, tuning
 
+RUNS_BEFORE_JOINING = 128
+
 
 class Unfinished(NamedTuple):
     """A program that is being built. Ask again when it is."""
@@ -20,9 +22,8 @@ class Unfinished(NamedTuple):
     program: Program
 
 
-def schedule(state: DeviceState, job: Job) -> Program | Unfinished | list[Job] | str:
+def schedule(state: DeviceState, job: Job, key: Key) -> Program | Unfinished | list[Job] | str:
     """The job's program; or the jobs that take its place; or why it is to be replayed."""
-    key = job.key()
     if (program := state.programs.find(key)) is not None:
         is_built = program.built.done()
         if not program.has_interface or program.serves(job):
@@ -32,7 +33,7 @@ def schedule(state: DeviceState, job: Job) -> Program | Unfinished | list[Job] |
             events.report("recompile", cause, job.line(position))
         return Unfinished(state.programs.put(key, Program(job, program)))
     if (split := state.splits.find((key, job.name is None))) is not None:
-        return split.jobs_for(job)
+        return schedule(state, job, key) if _is_joined(state, job, key, split) else split.jobs_for(job)
     # Processes that share a mesh must all run one program, whatever else each has seen.
     meshes = placement.mesh_shardings(job.graph, key.types)
     is_free = job.name is None and all(sharding.is_fully_addressable for sharding in meshes)
@@ -45,6 +46,22 @@ def schedule(state: DeviceState, job: Job) -> Program | Unfinished | list[Job] |
     if events.listeners:
         _explain_compile(state, job, key)
     return Unfinished(state.programs.put(key, Program(job)))
+
+
+def _is_joined(state: DeviceState, job: Job, key: Key, split: Split) -> bool:
+    """Blocks start sooner and run slower, so a training step that goes on gets one program, in the background."""
+    if split.first_numbers is None:
+        return False
+    split.runs += 1
+    if split.runs == RUNS_BEFORE_JOINING:
+        events.report("compile", f"a step of {len(job.graph.nodes)} ops that has run in blocks so far")
+        job.varying |= numbers.differing([split.first_numbers, job.numbers])
+        split.whole = Program(job)
+    if split.runs < 2 * RUNS_BEFORE_JOINING:  # by a count and not when it is ready, so that runs repeat
+        return False
+    state.programs.put(key, split.whole)
+    del state.splits[key, True]
+    return True
 
 
 def _without_compiling(state: DeviceState, job: Job) -> list[Job] | str | None:
@@ -72,6 +89,7 @@ def _without_compiling(state: DeviceState, job: Job) -> list[Job] | str | None:
 def _into_blocks(job: Job, key: Key) -> Split | None:
     graph = job.graph
     groups = blocks.into_blocks(graph)
+    is_for_the_start = groups is not None and graph.has_update and not job.is_part
     if groups is None and not job.is_part:
         groups = blocks.around_backward(graph, tuning.work_of_recording(client.platform()))
     if groups is None:
@@ -79,6 +97,8 @@ def _into_blocks(job: Job, key: Key) -> Split | None:
     blank = [index for index, each in enumerate(key.types) if each is None]
     split = Split(graph, parts.split(failures.guarded_across(groups, blank), graph.outputs), are_blocks=True)
     split.varying = _varying_between(split.parts, job)
+    if is_for_the_start and blocks.size_of(graph) <= blocks.LARGEST_TRAINING_STEP:
+        split.first_numbers = job.numbers
     return split
 
 

@@ -19,6 +19,7 @@ SMALLEST_GRAPH, SMALLEST_TRAINING_STEP = 640, 3000
 FEWEST_TURNS = 6
 SMALLEST_BLOCK = 48  # a smaller one would cost more to launch than to run
 LARGEST_PART = 4096
+LARGEST_TRAINING_STEP = 1 << 15  # that is ever compiled whole
 _OPERANDS_LIKE_A_STEP = 4
 
 
@@ -46,10 +47,10 @@ def around_backward(graph: Graph, work_of_recording: int) -> list[list[Step]] | 
     """A training step's forward pass and the rest, if the device needs about as long for it as the host.
 
     A read of the loss then waits for the first alone, and the host records the next step during the second.
-    `work_of_recording` is the work that the device does while the host records one node.
+    `work_of_recording` is the work that the device does while the host records one step.
     """
     first = next((position for position, node in enumerate(graph.nodes) if node.phase == BACKWARD), 0)
-    if not (first and graph.has_update and 1 <= graph.work / (work_of_recording * len(graph.nodes)) <= 16):
+    if not (first and graph.has_update and 0.5 <= graph.work / (work_of_recording * size_of(graph)) <= 6):
         return None
     steps = without_dead(list(graph.steps()), graph.outputs)
     groups = [[step for step in steps if step.position < first], [step for step in steps if step.position >= first]]
