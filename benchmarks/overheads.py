@@ -29,14 +29,14 @@ def op_microseconds(device: str) -> float:
     return sorted(times)[25] / 400 * 1e6
 
 
-def host_milliseconds(depth: int) -> float:
+def host_milliseconds(depth: int, device: str) -> float:
     """Recording a training step and handing it to XLA, on tensors too small for the device's time to count."""
     from workloads import Workload
 
     import torch_pjrt  # noqa: F401
 
     model = torch.nn.Sequential(*(layer for _ in range(depth) for layer in (torch.nn.Linear(4, 4), torch.nn.Tanh())))
-    step = Workload(model, (torch.ones(2, 4),), lambda model, x: model(x).sum(), trains=True).step_on("xla")
+    step = Workload(model, (torch.ones(2, 4),), lambda model, x: model(x).sum(), trains=True).step_on(device)
     step()
     return median_seconds(step, 1.0) * 1e3
 
@@ -48,6 +48,18 @@ def first_steps_seconds(name: str) -> float:
 
     step = WORKLOADS[name]().step_on("xla")
     return seconds_of(lambda: [step() for _ in range(3)])
+
+
+def lost_seconds(layers: int) -> float:
+    """What a small Llama's first 3 training steps take beyond 3 steady ones."""
+    from workloads import Workload, hf, next_token_loss
+
+    import torch_pjrt  # noqa: F401
+
+    sizes = {"hidden_size": 96, "intermediate_size": 256, "num_attention_heads": 3, "vocab_size": 512}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=layers, **sizes))
+    step = Workload(model, (torch.randint(512, (2, 48)),), next_token_loss, trains=True).step_on("xla")
+    return seconds_of(lambda: [step() for _ in range(3)]) - 3 * median_seconds(step, 0.5)
 
 
 def many_lengths(device: str) -> tuple[float, float]:
@@ -77,12 +89,20 @@ def rows() -> Iterator[tuple[str, str]]:
         yield "import, after torch: the first, later ones", f"{first:.1f} s, {later:.2f} s"
         cold, warm = (in_new_process(first_steps_seconds, "gpt2_train", TORCH_PJRT_CACHE=folder) for _ in range(2))
         yield "gpt2_train, first 3 steps: cold, from the disk cache", f"{cold:.1f} s, {warm:.1f} s"
+        shallow = in_new_process(lost_seconds, 4)
+        cold, warm = (in_new_process(lost_seconds, 40, TORCH_PJRT_CACHE=folder) for _ in range(2))
+        yield (
+            "time lost at a small Llama's start: 4 layers, 40 layers, 40 from the disk cache",
+            f"{shallow:.1f} s, {cold:.1f} s, {warm:.1f} s",
+        )
     recorded, run = (in_new_process(op_microseconds, device) for device in ("xla", "cpu"))
     yield "one small op: recorded, run by CPU eager", f"{recorded:.1f} µs, {run:.1f} µs"
-    shallow, deep = (in_new_process(host_milliseconds, depth) for depth in (20, 200))
+    shallow, deep, eager = (
+        in_new_process(host_milliseconds, *each) for each in [(20, "xla"), (160, "xla"), (20, "cpu")]
+    )
     yield (
-        "a training step on tiny tensors: 20 layers, 200 layers",
-        f"{shallow:.1f} ms, {deep:.1f} ms ({deep / shallow:.1f}x)",
+        "a training step on tiny tensors: 20 layers, 160 layers, 20 on CPU eager",
+        f"{shallow:.1f} ms, {deep:.1f} ms, {eager:.1f} ms",
     )
     generating = in_new_process(first_steps_seconds, "llama_generate", TORCH_PJRT_MODE="auto")
     yield "llama_generate in auto mode, first 3 calls, cold", f"{generating:.1f} s"

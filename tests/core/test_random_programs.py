@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torch_pjrt
+from torch_pjrt._passes import blocks, parts
 
 DTYPES = [torch.float32, torch.float64, torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool]
 
@@ -101,3 +102,56 @@ def test_replayed(seed, auto_mode, state):
     state.history.reason_to_replay = lambda graph: "the test says so"
     assert run(seed, "xla") == run(seed, "cpu")
     assert torch_pjrt.metrics().replays
+
+
+@pytest.fixture
+def random_blocks(state, monkeypatch):
+    def into_blocks(graph):
+        steps = parts.without_dead(list(blocks.by_element(list(graph.steps()))), graph.outputs)
+        if len(steps) < 5:
+            return None
+        edges = sorted(random.Random(graph.digest).sample(range(1, len(steps)), 2))
+        return [steps[start:end] for start, end in itertools.pairwise([0, *edges, len(steps)])]
+
+    monkeypatch.setattr(blocks, "into_blocks", into_blocks)
+
+
+@pytest.mark.parametrize("seed", range(200, 212))
+def test_in_blocks(seed, random_blocks):
+    assert run(seed, "xla") == run(seed, "cpu")
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_failure_loses_no_old_tensor_and_never_reaches_a_value(seed, in_blocks, request):
+    """Each turn adds a bit of its own to a total, by way of a lookup. One lookup is bad, and later ones may use it."""
+    r = random.Random(seed)
+    request.getfixturevalue("random_blocks") if in_blocks else None
+    table, totals = torch.tensor([0, 0]).to("xla"), [torch.tensor([0]).to("xla") for _ in range(2)]
+    bad_turn, bad_lookup, rows, errors = r.randrange(8), None, [], 0
+    required, forbidden = [0, 0], 0
+    for turn in range(12):
+        row, is_bad = table[torch.tensor([5 if turn == bad_turn else 1]).to("xla")], turn == bad_turn
+        bad_lookup = row if is_bad else bad_lookup
+        if rows and r.random() < 0.4:
+            earlier, was_bad = r.choice(rows)
+            row, is_bad = earlier.clone().add_(row), is_bad or was_bad
+        rows.append((row, is_bad))
+        which = r.randrange(2)
+        totals[which].add_(row + (1 << turn))
+        required[which] |= (turn < bad_turn) << turn
+        forbidden |= is_bad << turn
+        try:
+            r.choice([torch_pjrt.sync, torch_pjrt.sync, totals[0].cpu, *[int] * 4])()
+        except IndexError:
+            errors += 1
+    try:
+        torch.xla.synchronize()
+    except IndexError:
+        errors += 1
+    assert errors
+    for total, bits in zip(totals, required):
+        assert (total.item() & bits, total.item() & forbidden) == (bits, 0)
+    with pytest.raises(IndexError):
+        bad_lookup.item()
+    assert all(row.item() == 0 for row, _ in rows[:bad_turn])

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import weakref
 
 import pytest
@@ -56,3 +57,21 @@ def test_checkpointing_lowers_the_peak(in_region, reentrant):
         return torch.xla.max_memory_allocated() - before
 
     assert peak(lambda block, x: checkpoint(block, x, use_reentrant=reentrant)) < peak(lambda block, x: block(x)) / 2
+
+
+def test_checkpointing_lowers_the_peak_under_torch_compile():
+    blocks = [nn.Sequential(nn.Linear(32, 512), nn.Tanh(), nn.Linear(512, 32)).to("xla") for _ in range(12)]
+    x = torch.randn(2048, 32).to("xla").requires_grad_()
+
+    def peak_and_gradient(run):
+        model = torch.compile(lambda x: functools.reduce(lambda x, block: run(block, x), blocks, x), fullgraph=True)
+        (gradient,) = torch.autograd.grad(model(x).sum(), x)
+        torch.xla.reset_peak_memory_stats()  # from here on, only XLA's own buffers are added
+        before = torch.xla.memory_allocated()
+        torch_pjrt.sync(wait=True)
+        return torch.xla.max_memory_allocated() - before, gradient
+
+    low, gradient = peak_and_gradient(lambda block, x: checkpoint(block, x, use_reentrant=False))
+    high, expected = peak_and_gradient(lambda block, x: block(x))
+    assert low < high / 2
+    torch.testing.assert_close(gradient, expected)

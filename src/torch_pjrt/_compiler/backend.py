@@ -39,7 +39,24 @@ def pjrt(
         runner._boxed_call = True
         return runner
 
-    return aot_autograd(fw_compiler=compile_graph, keep_inference_input_mutations=False)(graph, example_inputs)
+    def compile_backward(aten_graph: GraphModule, inputs: Sequence[Any]) -> Runner:
+        _keep_recomputation_apart(aten_graph)
+        return compile_graph(aten_graph, inputs)
+
+    backend = aot_autograd(
+        fw_compiler=compile_graph, bw_compiler=compile_backward, keep_inference_input_mutations=False
+    )
+    return backend(graph, example_inputs)
+
+
+def _keep_recomputation_apart(graph: GraphModule) -> None:
+    """XLA would merge each block that activation checkpointing computes again with the forward pass."""
+    seen = {None}
+    for node in list(graph.graph.nodes):
+        if node.op == "call_function" and (block := node.meta.get("ac_graph_id")) not in seen:
+            seen.add(block)
+            with graph.graph.inserting_before(node):
+                graph.graph.call_function(recorder.keep_apart, ("activation checkpointing recomputes a block",))
 
 
 class _GraphRunner:

@@ -44,6 +44,7 @@ class Cell:
 @dataclass
 class Tracing:
     earlier_passed: Any = True
+    has_forward_pass: bool = True  # if not, what a fence keeps apart is among the inputs
     checks: list[tuple[int, str, Check]] = field(default_factory=list)  # with their nodes' positions and names
     codes: list[Any] = field(default_factory=list)
     _verdicts: dict[Checks, Array] = field(default_factory=dict)
@@ -58,7 +59,7 @@ class Tracing:
         scopes: dict[source.Line, str] = {}
         for plan, sources, phase, self._position, outputs, indices in steps:
             if type(plan) is Fence:
-                _fence(steps, self._position, graph.outputs, values)
+                _fence(steps, self._position, graph.outputs, values, self.has_forward_pass)
                 continue
             # A written value gets a new cell. Others stay as they are, so what is settled in them is settled once.
             shared = {s: values[s] for s in sources} | {sources[i]: replace(values[sources[i]]) for i in plan.written}
@@ -147,22 +148,21 @@ class Tracing:
         return frozenset(range(first, len(self.checks)))
 
 
-def _fence(steps: Sequence[Step], position: int, kept: Sequence[int], values: dict[int, Cell]) -> None:
+def _fence(
+    steps: Sequence[Step], position: int, kept: Sequence[int], values: dict[int, Cell], spares_inputs: bool
+) -> None:
     """Make what the next stretch reads depend on what the last one leaves behind."""
     fences = [-1, *(step.position for step in steps if type(step.plan) is Fence), len(steps)]
     start, end = fences[fences.index(position) - 1] + 1, fences[fences.index(position) + 1]
     needed = {*kept, *(source for step in steps[position:] for source in step.sources)}
     made = [values[output] for step in steps[start:position] for output in step.outputs if output in needed]
-    read = [
-        values[s] for s in sorted({s for step in steps[position:end] for s in step.sources}) if s >= 0 and s in values
-    ]
-    earlier = [cell.array for cell in made if cell.array is not None]
-    read = [cell for cell in read if cell.array is not None]
+    sources = {s for step in steps[position:end] for s in step.sources if s >= 0 or not spares_inputs}
+    read = [values[s] for s in sorted(sources & values.keys()) if values[s].array is not None]
+    earlier: list[Any] = [cell.array for cell in made if cell.array is not None]
     arrays: list[Any] = [cell.array for cell in read]
     is_cpu = client.platform() == "cpu"
-    for cell, array in zip(
-        read, ordering.after(earlier, arrays) if is_cpu else lax.optimization_barrier((earlier, arrays))[1]
-    ):
+    later = ordering.after(earlier, arrays) if is_cpu else lax.optimization_barrier((earlier, arrays))[1]
+    for cell, array in zip(read, later):
         cell.array = array
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -66,8 +66,9 @@ class Segment:
         for place, array in zip(self.parameters, arrays):
             cell = inputs[~place.source]
             cell.array = strided.write(place.view, cell.array, array, place.offset)
-        tracing = Tracing()
-        values = tracing.run(self.graph, inputs, self._numbers_for(op.stream), self.lines.__getitem__)
+        tracing = Tracing(has_forward_pass=False)
+        kept = replace(self.graph, outputs=tuple(sorted({p.source for p in self.results if p and p.source >= 0})))
+        values = tracing.run(kept, inputs, self._numbers_for(op.stream), self.lines.__getitem__)
         op.checks += [check.within(name) for _, name, check in tracing.checks]
         op.codes += tracing.codes
         return [
