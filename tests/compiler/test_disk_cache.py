@@ -171,3 +171,14 @@ def test_a_changed_lowering_or_override_is_never_served_stale(tmp_path):
     lowerings = package / "_lowering" / "elementwise" / "pointwise.py"
     lowerings.write_text(lowerings.read_text().replace('pointwise("log2", _log2)', 'pointwise("log2", lax.neg)'))
     assert run(3) == ["3.0", "-4.0", "0"]
+
+
+def test_a_program_that_calls_a_library_runs_from_the_disk(tmp_path):
+    source = """
+        import torch, torch_pjrt
+        print(torch.linalg.cholesky_ex(torch.tensor([[4.0]]).to("xla"))[0].item(), torch_pjrt.metrics().disk_hits)
+    """
+    assert [run_python(source, TORCH_PJRT_CACHE=tmp_path).stdout.split() for _ in range(2)] == [
+        ["2.0", "0"],
+        ["2.0", "1"],
+    ]

@@ -1,6 +1,8 @@
 """Gets the executable of a JAX function: from the disk, or from XLA."""
 
+import functools
 import os
+import re
 import threading
 import time
 import weakref
@@ -16,6 +18,7 @@ from torch_pjrt._runtime.metrics import counts
 
 T = TypeVar("T")
 _background: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+_prepared_libraries: set[str] = set()
 _compilers = threading.Semaphore(max(2, len(os.sched_getaffinity(0)) // 2))  # each takes much memory
 
 
@@ -33,23 +36,30 @@ def obtain(
     """
     overrides = options.with_defaults(user_options)
     devices = list(where.mesh.devices.flat if isinstance(where, NamedSharding) else where.device_set)
-    lowered = entry = None
-    if description is None:
+    is_kept = disk_cache.takes(overrides, devices)
+
+    @functools.cache
+    def lower_once() -> tuple[jax.stages.Lowered, T, str]:
         lowered, notes = lower()
         on_notes(notes)
-    if disk_cache.takes(overrides, devices):
-        description = description if lowered is None else lowered.as_text()
-        if description is not None and (lowered is None or not calls_python(description)):
-            entry = disk_cache.entry_for(description, overrides, devices)
+        text = lowered.as_text() if is_kept else ""
+        _prepared_libraries.update(_library_calls(text))
+        return lowered, notes, text
+
+    if description is None:
+        description = lower_once()[2]
+        is_kept = is_kept and not calls_python(description)
+    entry = disk_cache.entry_for(description, overrides, devices) if is_kept else None
     if entry is not None and (stored := disk_cache.read(entry)) is not None:
-        if lowered is None:
-            on_notes(stored[0])
-        if (compiled := disk_cache.load_executable(stored[1], devices)) is not None:
+        notes, library_calls, serialized = stored
+        # JAX loads a library such as LAPACK when it lowers a call to it. Without that, the call would crash.
+        if not _prepared_libraries.issuperset(library_calls):
+            lower_once()
+        on_notes(notes)
+        if (compiled := disk_cache.load_executable(serialized, devices)) is not None:
             counts.disk_hits += 1
             return compiled
-    if lowered is None:
-        lowered, notes = lower()
-        on_notes(notes)
+    lowered, notes, text = lower_once()
     with _compilers:
         start = time.perf_counter()
         compiled = _compile(lowered, overrides)
@@ -58,7 +68,7 @@ def obtain(
     counts.compiles += 1
     counts.compile_seconds += seconds
     if entry is not None:
-        disk_cache.write(entry, lambda: (notes, disk_cache.serialize_executable(compiled)))
+        disk_cache.write(entry, lambda: (notes, _library_calls(text), disk_cache.serialize_executable(compiled)))
     return compiled
 
 
@@ -69,6 +79,10 @@ def compile_lowered(lowered: jax.stages.Lowered, where: Sharding) -> jax.stages.
 
 def calls_python(program_text: str) -> bool:
     return "callback" in program_text
+
+
+def _library_calls(program_text: str) -> set[str]:
+    return set(re.findall(r"custom_call @([\w.$]+)", program_text))
 
 
 def _compile(lowered: jax.stages.Lowered, overrides: dict[str, Any]) -> jax.stages.Compiled:
