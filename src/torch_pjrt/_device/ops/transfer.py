@@ -21,7 +21,11 @@ _LARGEST_WAITING = 1 << 16
 
 @handles("copy_")
 def copy(target: torch.Tensor, source: Any, _non_blocking: bool) -> Any:
-    if not isinstance(source, torch.Tensor) or source.device == target.device:
+    if not isinstance(source, torch.Tensor):
+        return NotImplemented
+    if source.device == target.device:
+        # Raises for shapes that do not fit, which the dry run of a large call stops short of.
+        torch.broadcast_tensors(target, source)[1].expand_as(target)
         return NotImplemented
     if target.is_meta:
         return target

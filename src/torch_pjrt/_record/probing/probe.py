@@ -21,6 +21,7 @@ from torch_pjrt._lowering.context import Unsupported
 from torch_pjrt._record.probing import cuda_forms
 from torch_pjrt._record.probing.dry_run import DryRun, Unfinished
 from torch_pjrt._record.probing.hollow_tensors import hollow_dense, hollow_like, is_hollow
+from torch_pjrt._record.probing.overlaps import check_overlaps
 from torch_pjrt._shim import native
 
 LARGEST_DUMMY = 1 << 22  # elements. Calls are run up to this size if that saves loading the meta kernels.
@@ -62,6 +63,8 @@ def _probe(operator: Operator, arguments: Sequence[Any], needs_real_data: bool) 
         outcome = outcome or _dry(DryRun(asks_meta=True), operator, arguments)
     if can_run:
         _check_shrunken(operator, arguments)
+        if not operator.is_random:
+            check_overlaps(operator, arguments)
     if outcome is None:
         raise Unsupported("the shapes of its results cannot be known without running it")
     return outcome
@@ -105,7 +108,7 @@ def _dummies(operator: Operator, arguments: Sequence[Any], make: Callable[[torch
 
 
 def _shared_storages(operator: Operator, arguments: Sequence[Any]) -> set[int]:
-    """The storage_ids of the storages behind more than one operand, if the op writes."""
+    """The ids of the storages behind more than one operand, if the op writes."""
     storage_ids = [native.locate(tensor)[0] for tensor in tensors_in(arguments) if tensor.is_xla and operator.written]
     return {storage_id for storage_id in storage_ids if storage_ids.count(storage_id) > 1}
 
