@@ -7,7 +7,7 @@ import pytest
 
 from torch_pjrt._graph.graph import BACKWARD, FORWARD, UPDATE, Graph, Node
 from torch_pjrt._graph.plans import Element, ForeachPlan, Plan, Slot
-from torch_pjrt._passes import blocks, failures, loops, numbers, parts
+from torch_pjrt._passes import blocks, failures, loops, numbers, overlap, parts
 from torch_pjrt._passes.history import History
 from torch_pjrt._passes.repeats import Repeat, find_repeats
 
@@ -132,12 +132,9 @@ def test_a_graph_that_never_repeats_is_cut_to_a_bounded_size():
     assert [len(group) for group in blocks.into_blocks(graph)] == [4096, 4096, 1808]
 
 
-@pytest.mark.parametrize(("work", "is_split"), [(10, False), (400, True), (100_000, False)])
+@pytest.mark.parametrize(("work", "is_split"), [(10, False), (200, True), (100_000, False)])
 def test_a_step_is_split_for_overlap_only_if_host_and_device_are_alike(work, is_split):
-    heavy = op("heavy", work=3 * work)
-    graph = graph_of((heavy, (~0,)), (EXP, (0,), BACKWARD), (ADD_, (~0, 1), UPDATE), outputs=(0, 2))
-    groups = blocks.around_backward(graph, work_of_recording=100)
-    assert (groups and list(map(len, groups))) == ([1, 2] if is_split else None)
+    assert overlap.is_worth_starting([op("heavy", work=4 * work), EXP], work_of_recording=100) == is_split
 
 
 def test_a_failure_loses_new_values_and_holds_writes_back():

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from torch_pjrt._device import patches
-from torch_pjrt._graph.graph import BACKWARD
+from torch_pjrt._graph.graph import BACKWARD, FORWARD
+from torch_pjrt._record import recorder
 from torch_pjrt._shim import native
 
 
@@ -25,6 +26,8 @@ def connect() -> None:
             return original(roots, *args, **kwargs)
         outer = native.set_phase(BACKWARD)
         try:
+            if outer == FORWARD and not native.forked():
+                recorder.before_backward()
             native.set_phase(max(outer, BACKWARD))
             with torch.autograd.set_multithreading_enabled(False):
                 return original(roots, *args, **kwargs)

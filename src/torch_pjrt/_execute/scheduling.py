@@ -11,7 +11,7 @@ from torch_pjrt._execute.programs import Program
 from torch_pjrt._execute.state import DeviceState
 from torch_pjrt._passes import blocks, differences, failures, numbers, parts
 from torch_pjrt._passes.differences import Key
-from torch_pjrt._runtime import client, events, settings, source, tuning
+from torch_pjrt._runtime import client, events, settings, source
 
 RUNS_BEFORE_JOINING = 128
 
@@ -89,15 +89,12 @@ def _without_compiling(state: DeviceState, job: Job) -> list[Job] | str | None:
 def _into_blocks(job: Job, key: Key) -> Split | None:
     graph = job.graph
     groups = blocks.into_blocks(graph)
-    is_for_the_start = groups is not None and graph.has_update and not job.is_part
-    if groups is None and not job.is_part:
-        groups = blocks.around_backward(graph, tuning.work_of_recording(client.platform()))
     if groups is None:
         return None
     blank = [index for index, each in enumerate(key.types) if each is None]
     split = Split(graph, parts.split(failures.guarded_across(groups, blank), graph.outputs), are_blocks=True)
     split.varying = _varying_between(split.parts, job)
-    if is_for_the_start and blocks.size_of(graph) <= blocks.LARGEST_TRAINING_STEP:
+    if graph.has_update and not job.is_part and blocks.size_of(graph) <= blocks.LARGEST_TRAINING_STEP:
         split.first_numbers = job.numbers
     return split
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from torch_pjrt._graph.graph import BACKWARD, Graph, Step
+from torch_pjrt._graph.graph import Graph, Step
 from torch_pjrt._graph.plans import ForeachPlan
 from torch_pjrt._passes.parts import without_dead
 from torch_pjrt._passes.repeats import Repeat, find_repeats
@@ -41,20 +41,6 @@ def into_blocks(graph: Graph) -> list[list[Step]] | None:
     for start, end in itertools.pairwise(sorted(edges)):
         edges.update(owners[np.searchsorted(owners, start) : np.searchsorted(owners, end) : LARGEST_PART].tolist())
     return [steps[start:end] for start, end in itertools.pairwise(sorted(edges))] if len(edges) > 2 else None
-
-
-def around_backward(graph: Graph, work_of_recording: int) -> list[list[Step]] | None:
-    """A training step's forward pass and the rest, if the device needs about as long for it as the host.
-
-    A read of the loss then waits for the first alone, and the host records the next step during the second.
-    `work_of_recording` is the work that the device does while the host records one step.
-    """
-    first = next((position for position, node in enumerate(graph.nodes) if node.phase == BACKWARD), 0)
-    if not (first and graph.has_update and 0.5 <= graph.work / (work_of_recording * size_of(graph)) <= 6):
-        return None
-    steps = without_dead(list(graph.steps()), graph.outputs)
-    groups = [[step for step in steps if step.position < first], [step for step in steps if step.position >= first]]
-    return groups if all(groups) else None
 
 
 def size_of(graph: Graph) -> int:

@@ -13,11 +13,11 @@ from torch_pjrt._execute import executor
 from torch_pjrt._execute.jobs import Job
 from torch_pjrt._execute.state import Queue, state_of
 from torch_pjrt._execute.values import Value
-from torch_pjrt._graph.array_types import POISONED
+from torch_pjrt._graph.array_types import POISONED, ArrayType
 from torch_pjrt._graph.graph import Graph
 from torch_pjrt._graph.plans import fence
-from torch_pjrt._passes import loops
-from torch_pjrt._runtime import events, executables, settings
+from torch_pjrt._passes import loops, overlap
+from torch_pjrt._runtime import client, events, executables, settings, tuning
 from torch_pjrt._runtime.options import Options
 from torch_pjrt._shim import native
 
@@ -226,6 +226,14 @@ def automatic_cut(reason: str) -> None:
     recorder = current()
     if recorder.policy.automatic_cuts and not recorder.captures:
         sync(reason)
+
+
+def before_backward() -> None:
+    recorder = current()
+    if recorder.policy.automatic_cuts and not recorder.captures and not ArrayType.any_on_mesh:
+        for device, tape in list(recorder.tapes.items()):
+            if overlap.is_worth_starting(tape.recording.plans(), tuning.work_of_recording(client.platform())):
+                recorder.cut("the forward pass can run while the backward pass is recorded", device)
 
 
 def keep_apart(reason: str) -> None:

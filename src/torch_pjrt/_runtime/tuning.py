@@ -46,7 +46,7 @@ def compile_options(platform: str) -> dict[str, bool | int | float | str]:
 
 
 def work_of_recording(platform: str) -> int:
-    """About how many elements a device reads and writes in the time that the host takes to record one op."""
+    """About how many elements a device reads and writes while the host deals with one tensor of a step."""
     return 25_000 if platform == "cpu" else 2_500_000  # the second is an estimate, from 1 TB/s and 10 µs
 
 
