@@ -132,7 +132,7 @@ class Recorder:
             failure, queue.failure = queue.failure, None
             if failure is not None:
                 note = "" if self.updates is None else self.updates.undo_after(device, queue.failed_at)
-                if not failure.was_raised:
+                if note or not failure.was_raised:  # another thread may have, but a skipped step is news
                     raise failure.exception(note)
 
     def raise_failures(self) -> None:
