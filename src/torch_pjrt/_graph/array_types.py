@@ -4,9 +4,10 @@ import weakref
 from typing import Any, ClassVar
 
 import numpy as np
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding
 
 from torch_pjrt._lowering import dtypes
+from torch_pjrt._runtime import client
 
 
 class ArrayType:
@@ -18,7 +19,7 @@ class ArrayType:
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding | None) -> None:
         self.shape, self.dtype, self.sharding = shape, dtype, sharding
-        self.on_mesh = sharding is not None and not isinstance(sharding, SingleDeviceSharding)
+        self.on_mesh = sharding is not None and type(sharding) is not type(client.sharding_of(0))
         ArrayType.any_on_mesh |= self.on_mesh
 
     @classmethod
