@@ -127,6 +127,12 @@ def test_depth_adds_no_new_blocks():
     assert blocks.into_blocks(deep_step(4)) is None
 
 
+@pytest.mark.parametrize(("operand", "groups"), [(lambda turn: ~(turn + 1), 5), (lambda turn: ~1, None)])
+def test_a_short_loop_is_split_only_if_each_turn_takes_a_new_tensor(operand, groups):
+    found = blocks.into_blocks(graph_of(*[(MUL, (turn - 1, operand(turn))) for turn in range(193)], outputs=(192,)))
+    assert (found and len(found)) == groups
+
+
 def test_a_graph_that_never_repeats_is_cut_to_a_bounded_size():
     graph = graph_of(*[(op(f"op{i}"), (i - 1,)) for i in range(10_000)], outputs=(9_999,))
     assert [len(group) for group in blocks.into_blocks(graph)] == [4096, 4096, 1808]

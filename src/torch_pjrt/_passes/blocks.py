@@ -17,6 +17,8 @@ from torch_pjrt._passes.repeats import Repeat, find_repeats
 # Sizes are in steps. A training step will run many times, so it has to be larger before quick compiles win.
 SMALLEST_GRAPH, SMALLEST_TRAINING_STEP = 640, 3000
 FEWEST_TURNS = 6
+# A loop that takes in new tensors at each turn is slow to compile much sooner.
+SMALLEST_WIDE_GRAPH, FEWEST_WIDE_TURNS = 160, 24
 SMALLEST_BLOCK = 48  # a smaller one would cost more to launch than to run
 LARGEST_PART = 4096
 LARGEST_TRAINING_STEP = 1 << 15  # that is ever compiled whole
@@ -25,16 +27,19 @@ _OPERANDS_LIKE_A_STEP = 4
 
 def into_blocks(graph: Graph) -> list[list[Step]] | None:
     """Groups of the graph's steps, in an order that does the same. None if it is better left whole."""
-    if size_of(graph) < (SMALLEST_TRAINING_STEP if graph.has_update else SMALLEST_GRAPH):
+    size = size_of(graph)
+    is_large = size >= (SMALLEST_TRAINING_STEP if graph.has_update else SMALLEST_GRAPH)
+    is_wide = size >= SMALLEST_WIDE_GRAPH and graph.inputs * _OPERANDS_LIKE_A_STEP >= size and not graph.has_update
+    if not (is_large or is_wide):
         return None
     steps = without_dead(list(by_element(list(graph.steps()))), graph.outputs)
     # A wide op, such as a cat of many tensors, counts as several.
     owners = np.repeat(np.arange(len(steps)), [max(1, len(s.sources) // _OPERANDS_LIKE_A_STEP) for s in steps])
     items = _as_items(steps)
     edges = {0, len(steps)}
-    for repeat in find_repeats(items, FEWEST_TURNS, FEWEST_TURNS):
-        size = int(np.diff(np.searchsorted(owners, [repeat.start, repeat.start + repeat.period]))[0])
-        turns_in_a_block = -(-SMALLEST_BLOCK // size)
+    for repeat in find_repeats(items, FEWEST_TURNS if is_large else FEWEST_WIDE_TURNS, FEWEST_TURNS):
+        turn_size = int(np.diff(np.searchsorted(owners, [repeat.start, repeat.start + repeat.period]))[0])
+        turns_in_a_block = -(-SMALLEST_BLOCK // turn_size)
         if repeat.turns >= 3 * turns_in_a_block:
             start = repeat.start + _narrowest_phase(steps, repeat)
             edges.update(range(start, repeat.end + 1, repeat.period * turns_in_a_block))
