@@ -24,8 +24,9 @@ def copy(target: torch.Tensor, source: Any, _non_blocking: bool) -> Any:
     if not isinstance(source, torch.Tensor):
         return NotImplemented
     if source.device == target.device:
-        # Raises for shapes that do not fit, which the dry run of a large call stops short of.
-        torch.broadcast_tensors(target, source)[1].expand_as(target)
+        if source.shape != target.shape:  # the dry run of a large call stops short of this error
+            shapes = [torch.empty((), device="cpu").expand(tensor.shape) for tensor in (target, source)]
+            torch.broadcast_tensors(*shapes)[1].expand(target.shape)
         return NotImplemented
     if target.is_meta:
         return target
