@@ -26,7 +26,7 @@ def start() -> None:
     with _starting:
         if native.device_count():
             return
-        from torch_pjrt._device import autograd, dispatch, optimizer_steps
+        from torch_pjrt._device import autograd, dispatch, marks, optimizer_steps
         from torch_pjrt._device.ops import recurrent
         from torch_pjrt._runtime import client, tuning
 
@@ -40,6 +40,7 @@ def start() -> None:
         dispatch.connect()
         recurrent.connect()
         optimizer_steps.connect()
+        native.connect_marks(marks.Mark)
         native.open(count, client.total_memory())
         autograd.connect()
         atexit.register(_shut_down)

@@ -1,16 +1,24 @@
 """`torch.xla`: what `torch.cuda` is to CUDA."""
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._device.streams import Device as _Device
+from torch_pjrt._device.streams import Event, Stream, StreamContext, current_stream, default_stream, set_stream, stream
+from torch_pjrt._device.streams import index_of as _index
 from torch_pjrt._shim import native
 
 __all__ = [
+    "Event",
+    "Stream",
+    "StreamContext",
     "current_device",
+    "current_stream",
     "default_generators",  # noqa: F822 (see __getattr__)
+    "default_stream",
     "device",
     "device_count",
     "empty_cache",
@@ -28,10 +36,10 @@ __all__ = [
     "set_device",
     "set_rng_state",
     "set_rng_state_all",
+    "set_stream",
+    "stream",
     "synchronize",
 ]
-
-_Device: TypeAlias = torch.device | str | int | None
 
 
 def __getattr__(name: str) -> Any:
@@ -40,17 +48,6 @@ def __getattr__(name: str) -> Any:
     if name == "_initialized":  # activation checkpointing replays dropout only if this is true
         return is_initialized()
     raise AttributeError(f"module 'torch.xla' has no attribute {name!r}")
-
-
-def _index(device: _Device) -> int:
-    if isinstance(device, str | torch.device):
-        named = torch.device(device)
-        if named.type != "xla":
-            raise ValueError(f"Expected an xla device, but got: {device}")
-        return _index(named.index)
-    if device is not None and (not hasattr(device, "__index__") or getattr(device, "ndim", 0) > 0):
-        raise TypeError(f"Expected an xla device, its name or its index, but got {type(device).__name__}.")
-    return native.checked_index(-1 if device is None else device)
 
 
 def is_available() -> bool:

@@ -47,6 +47,14 @@ def finish(queue: Queue) -> None:
             _settle_oldest(queue)
 
 
+def finish_before(queue: Queue, position: int) -> None:
+    """As `finish`, for the work that began before its thread had recorded this many nodes."""
+    launch_all(queue)
+    while queue.flights and queue.flights[0].job.start < position:
+        _settle_oldest(queue)
+        launch_all(queue)
+
+
 def wait_for(queue: Queue, value: Value, for_checks: bool = True) -> None:
     """For a read: wait for the job that fills `value`, and for this queue's checks, whose errors are then due."""
     while True:

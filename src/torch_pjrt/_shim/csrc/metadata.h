@@ -142,6 +142,7 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   m.impl("set_.source_Storage_storage_offset", TORCH_FN(torch_pjrt::set_storage_));
   m.impl("set_.source_Storage", static_cast<at::Tensor& (*)(at::Tensor&, c10::Storage)>(at::native::set_));
   m.impl("set_.source_Tensor", TORCH_FN(at::native::set_tensor_));
+  m.impl("record_stream", [](at::Tensor&, c10::Stream) {});  // a value lives for as long as any work reads it
   m.impl("is_set_to", TORCH_FN(at::native::is_set_to));
   m.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
   m.impl("view", TORCH_FN(at::native::view));

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "kernel.h"
+#include "pinned.h"
 
 namespace torch_pjrt {
 
@@ -61,6 +62,9 @@ static void bind_device(py::module_& m) {
   m.def("checked_index", [](int index) { return int(checked_index(std::min(index, kMaxDevices))); });
   m.def("current_device", [] { return int(current_device); });
   m.def("set_device", [](int index) { current_device = index; });
+  m.def("current_stream", [](int index) { return current_streams.at(index); });
+  m.def("set_stream", [](int index, c10::StreamId stream) { current_streams.at(index) = stream; });
+  m.def("connect_marks", [](py::object make) { make_mark = make.release(); });
 }
 
 static void bind_generators(py::module_& m) {
