@@ -43,7 +43,8 @@ def entry_for(description: str, overrides: Mapping[str, Any], devices: Sequence[
     versions = (torch.__version__, torch.version.git_version, jax.__version__, jaxlib.__version__, _own_source())
     jax_settings = sorted((name, repr(value)) for name, value in jax.config.values.items())
     hardware = (_host(), _topology(), [(d.id, d.device_kind, d.client.platform_version) for d in devices])
-    described = (versions, jax_settings, hardware, _flags(), sorted(overrides.items()), description)
+    choices = (_flags(), settings.calls_libraries, sorted(overrides.items()))
+    described = (versions, jax_settings, hardware, choices, description)
     return settings.cache_folder / (hashlib.sha256(repr(described).encode()).hexdigest() + _SUFFIX)
 
 
@@ -142,6 +143,6 @@ def _topology() -> list[Any]:
 def _own_source() -> str:
     """A release's number would not do: an editable install changes without it."""
     digest = hashlib.sha256()
-    for path in sorted(path for pattern in ("*.py", "*.h") for path in _PACKAGE.rglob(pattern)):
+    for path in sorted(path for pattern in ("*.py", "*.h", "*.cpp") for path in _PACKAGE.rglob(pattern)):
         digest.update(path.read_bytes())
     return digest.hexdigest()

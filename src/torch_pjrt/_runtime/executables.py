@@ -40,7 +40,8 @@ def obtain(
 
     @functools.cache
     def lower_once() -> tuple[jax.stages.Lowered, T, str]:
-        lowered, notes = lower()
+        with tuning.lowering_for(devices):
+            lowered, notes = lower()
         on_notes(notes)
         text = lowered.as_text() if is_kept else ""
         _prepared_libraries.update(_library_calls(text))
@@ -82,7 +83,8 @@ def calls_python(program_text: str) -> bool:
 
 
 def _library_calls(program_text: str) -> set[str]:
-    return set(re.findall(r"custom_call @([\w.$]+)", program_text))
+    """Those that JAX has to prepare. Our own is ready once the lowerings are loaded."""
+    return set(re.findall(r"custom_call @([\w.$]+)", program_text)) - {tuning.LIBRARY_CALL}
 
 
 def _compile(lowered: jax.stages.Lowered, overrides: dict[str, Any]) -> jax.stages.Compiled:

@@ -3,17 +3,22 @@
 `_lowering/cpu` holds the lowerings that do. docs/performance.md gives the reasons.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import numpy as np
 
 from torch_pjrt._runtime import client, settings
+
+LIBRARY_CALL = "torch_pjrt_library_call"  # the shim's entry for programs, and its name in them
+may_call_libraries = ContextVar("may_call_libraries", default=False)
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # Outside the main thread, glibc has heaps of 64 MiB, and gives one back as soon as it is empty.
@@ -43,6 +48,16 @@ def compile_options(platform: str) -> dict[str, bool | int | float | str]:
     return {
         "xla_cpu_enable_fast_min_max": False,  # or maximum and minimum lose NaN
     }
+
+
+@contextlib.contextmanager
+def lowering_for(devices: Sequence[Any]) -> Iterator[None]:
+    """Only a program that this package runs, on one device, may call torch's kernels: XLA cannot shard such calls."""
+    token = may_call_libraries.set(len(devices) == 1 and devices[0].platform == "cpu")
+    try:
+        yield
+    finally:
+        may_call_libraries.reset(token)
 
 
 def work_of_recording(platform: str) -> int:

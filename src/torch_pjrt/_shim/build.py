@@ -1,6 +1,7 @@
 """Compiles the C++ sources once for each torch build, and keeps the result in the user's cache."""
 
 import hashlib
+import importlib.util
 import os
 import re
 import shlex
@@ -25,13 +26,21 @@ _COMPILER_ADVICE = (
 
 
 def library_path() -> Path:
-    """Where the shim for this torch, this Python and these sources is kept."""
+    """Where the shim for this torch, this Python, this interface to XLA and these sources is kept."""
     digest = hashlib.sha256()
     for part in (torch.__version__, torch.version.git_version, sysconfig.get_config_var("EXT_SUFFIX")):
         digest.update(str(part).encode())
-    for source in sorted(SOURCES.iterdir()):
+    for source in [*sorted(SOURCES.iterdir()), *sorted(_xla_headers().glob("xla/ffi/api/*.h"))]:
         digest.update(source.read_bytes())
     return user_cache() / "shim" / f"shim-{digest.hexdigest()[:20]}.so"
+
+
+def _xla_headers() -> Path:
+    """`jax.ffi.include_dir()`, without the time that importing JAX takes."""
+    spec = importlib.util.find_spec("jaxlib")
+    if spec is None or spec.origin is None:
+        raise ImportError("torch_pjrt needs jaxlib, which is not installed. Run: pip install jax")
+    return Path(spec.origin).parent / "include"
 
 
 def is_whole(library: Path) -> bool:
@@ -103,7 +112,7 @@ def _include_flags() -> list[str]:
             f"torch_pjrt needs torch's C++ headers, but they are not in {torch_headers}. "
             "Reinstall torch from its wheel: pip install --force-reinstall --no-deps torch"
         )
-    return ["-isystem", str(python_headers), "-isystem", str(torch_headers)]
+    return ["-isystem", str(python_headers), "-isystem", str(torch_headers), "-isystem", str(_xla_headers())]
 
 
 def _run(command: list[str]) -> None:

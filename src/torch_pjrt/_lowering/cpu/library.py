@@ -1,0 +1,240 @@
+"""Calls from a program on the CPU platform to torch's CPU kernels, as XLA calls cuBLAS on a GPU.
+
+`either` offers two forms of one computation, and leaves the choice until the program is lowered. Within the library's
+form, `run` hands XLA's own buffers to kernels. Each kernel runs on one thread, so the caller cuts the work into
+pieces, which XLA's threads share out. `_shim/csrc/library_calls.cpp` is the other half.
+"""
+
+import ctypes
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from torch_pjrt._lowering import sizes
+from torch_pjrt._lowering.context import Spec
+from torch_pjrt._lowering.dtypes import to_torch
+from torch_pjrt._runtime import client, settings, tuning
+from torch_pjrt._shim import native
+
+Form = Callable[..., Sequence[Array]]
+
+THREADS = len(os.sched_getaffinity(0))
+LEAST_FLOPS_OF_A_PIECE = 4e6  # less is done sooner than another thread wakes
+_NONE, _BOOL, _INT, _FLOAT, _STRING, _LIST, _VIEW, _CALL = range(8)
+
+_entry = ctypes.CDLL(native.__file__)[tuning.LIBRARY_CALL]
+jax.ffi.register_ffi_target(tuning.LIBRARY_CALL, jax.ffi.pycapsule(_entry), platform="cpu")
+
+
+def serves(*operands: Any) -> bool:
+    """Whether `either` could choose the library for arrays like these."""
+    return (
+        settings.calls_libraries
+        and client.platform() == "cpu"
+        and not any(sizes.varies(*x.shape) or 0 in x.shape or not jax.typeof(x).sharding.mesh.empty for x in operands)
+    )
+
+
+def either(by_library: Form, portable: Form, operands: Sequence[Array], results: Sequence[Spec]) -> Sequence[Array]:
+    """Programs that are sharded or exported get `portable`, and so does JAX, to transform or to run by itself.
+
+    Both forms take `operands` and return a list of `results`. They are traced later, and may close over no array.
+    """
+    if not serves(*operands):
+        return portable(*operands)
+    return either_p.bind(*operands, by_library=by_library, portable=portable, results=tuple(results))
+
+
+@dataclass(frozen=True)
+class View:
+    """Part of an operand or a result, which a kernel gets as a tensor. Its methods are a tensor's."""
+
+    buffer: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "View":
+        indices = index if isinstance(index, tuple) else (index,)
+        indices += (slice(None),) * (len(self.shape) - len(indices))
+        shape, strides, offset = [], [], self.offset
+        for size, stride, each in zip(self.shape, self.strides, indices, strict=True):
+            places = range(size)[each]
+            offset += stride * (places if isinstance(places, int) else places.start)
+            if isinstance(places, range):
+                shape.append(len(places))
+                strides.append(stride * places.step)
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
+
+    def permute(self, *dims: int) -> "View":
+        return replace(self, shape=tuple(self.shape[d] for d in dims), strides=tuple(self.strides[d] for d in dims))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it has no gaps, in some order of its axes."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides)) == math.prod(self.shape)
+
+    def expand(self, *shape: int) -> "View":
+        kept = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides)]
+        return replace(
+            self, shape=np.broadcast_shapes(self.shape, shape), strides=(*[0] * (len(shape) - len(kept)), *kept)
+        )
+
+
+class Call:
+    """One call of an op, such as `torch.ops.aten.mm.out`. Arguments are views, numbers, strings, lists and other calls.
+
+    Another call stands for its first result. A view of a result that is given as an argument is written in place.
+    What the op returns is copied to the views in `into`, or dropped where that has None.
+    """
+
+    def __init__(self, op: Any, *arguments: Any, into: Sequence[View | None] = (), **keywords: Any) -> None:
+        schema = op._schema
+        rest = [keywords.pop(each.name, each.default_value) for each in schema.arguments[len(arguments) :]]
+        if keywords or len(arguments) > len(schema.arguments) or len(into) > len(schema.returns):
+            raise TypeError(f"The arguments or results do not fit {schema}.")
+        values = [*arguments, *rest, *into, *[None] * (len(schema.returns) - len(into))]
+        names = [*_counted(schema.name.encode()), *_counted(schema.overload_name.encode())]
+        self.code = [*names, *itertools.chain.from_iterable(map(_encode, values))]
+
+
+def run(pieces: Callable[..., Iterable[Call]], operands: Sequence[Array], results: Sequence[Spec]) -> Sequence[Array]:
+    """`pieces` gets a row-major view of each operand, then each result. Its calls run side by side to fill those.
+
+    For an operand that lies otherwise in memory, pass its transpose, which XLA cancels, and permute the view back.
+    """
+    arrays: list[Any] = [*operands, *results]
+    views = [View(index, x.dtype, tuple(x.shape), _row_major(x.shape)) for index, x in enumerate(arrays)]
+    codes = [piece.code for piece in pieces(*views)]
+    starts = itertools.accumulate(map(len, codes[:-1]), initial=1 + len(codes))
+    code = np.array([len(codes), *starts, *itertools.chain.from_iterable(codes)], np.int64)
+    return jax.ffi.ffi_call(tuning.LIBRARY_CALL, [jax.ShapeDtypeStruct(*each) for each in results])(
+        *operands, code=code
+    )
+
+
+def piece_count(flops: float) -> int:
+    """How many threads this much work is worth."""
+    return max(1, min(THREADS, int(flops / LEAST_FLOPS_OF_A_PIECE)))
+
+
+def cut(size: int, count: int, multiple: int = 1) -> list[slice]:
+    """At most `count` even parts of an axis, each of which starts at a multiple of `multiple`."""
+    units = -(-size // multiple)
+    count = min(count, units)
+    return [slice(*(min(size, units * edge // count * multiple) for edge in (i, i + 1))) for i in range(count)]
+
+
+def grids(count: int, axes: int) -> Iterator[tuple[int, ...]]:
+    """The ways to get `count` pieces by cutting this many axes. Those that cut the first axes most come first."""
+    if axes == 1:
+        yield (count,)
+        return
+    for first in range(count, 0, -1):
+        if count % first == 0:
+            yield from ((first, *rest) for rest in grids(count // first, axes - 1))
+
+
+def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def _counted(numbers: Sequence[int]) -> list[int]:
+    return [len(numbers), *numbers]
+
+
+def _encode(value: Any) -> Iterator[int]:
+    match value:
+        case None:
+            yield _NONE
+        case bool() | int():
+            yield from (_BOOL if isinstance(value, bool) else _INT, int(value))
+        case float():
+            yield from (_FLOAT, int(np.float64(value).view(np.int64)))
+        case str():
+            yield from (_STRING, *_counted(value.encode()))
+        case list() | tuple():
+            yield from (_LIST, len(value), *itertools.chain.from_iterable(map(_encode, value)))
+        case View():
+            scalar_type = _SCALAR_TYPES[to_torch(value.dtype)]
+            yield from (
+                _VIEW,
+                value.buffer,
+                scalar_type,
+                value.offset,
+                *_counted(value.shape),
+                *_counted(value.strides),
+            )
+        case Call():
+            yield from (_CALL, *value.code)
+        case _:
+            raise TypeError(f"A program cannot pass {value!r} to one of torch's kernels.")
+
+
+# c10::ScalarType's numbers, which torch's saved files rely on too.
+_SCALAR_TYPES = {
+    **dict(zip([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], range(5))),
+    **{torch.float16: 5, torch.float32: 6, torch.float64: 7, torch.bool: 11, torch.bfloat16: 15},
+}
+
+
+def _pinned(form: Form) -> Form:
+    """It may be traced by the user's JAX code, under that code's settings."""
+
+    def traced(*operands: Array) -> list[Array]:
+        with client.numerics():
+            return list(form(*operands))
+
+    return traced
+
+
+def _lower(context: Any, *operands: Any, by_library: Form, portable: Form, results: Any) -> Any:
+    form = by_library if tuning.may_call_libraries.get() else portable
+    with client.numerics():
+        return mlir.lower_fun(_pinned(form), multiple_results=True)(context, *operands)
+
+
+def _push_forward(primals: Any, tangents: Any, portable: Form, **_: Any) -> Any:
+    """Operands without a tangent are held fixed: a zero would cost a product, and turn an infinity into NaN."""
+    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    return jax.jvp(_of_only(moving, portable, primals), [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _transpose(cotangents: Any, *operands: Any, portable: Form, **_: Any) -> list[Any]:
+    linear = [index for index, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    transposed = jax.linear_transpose(_of_only(linear, portable, operands), *(operands[i].aval for i in linear))
+    found = dict(zip(linear, transposed([ad.instantiate_zeros(each) for each in cotangents])))
+    return [found.get(index) for index in range(len(operands))]
+
+
+def _of_only(indices: Sequence[int], form: Form, operands: Sequence[Any]) -> Form:
+    def partial(*given: Array) -> Sequence[Array]:
+        replaced = dict(zip(indices, given))
+        return _pinned(form)(*(replaced.get(index, x) for index, x in enumerate(operands)))
+
+    return partial
+
+
+def _batch(operands: Any, dims: Any, portable: Form, results: Any, **_: Any) -> Any:
+    return jax.vmap(_pinned(portable), tuple(dims))(*operands), [0] * len(results)
+
+
+either_p = Primitive("library_or_portable")
+either_p.multiple_results = True
+either_p.def_impl(lambda *operands, portable, **_: _pinned(portable)(*operands))
+either_p.def_abstract_eval(lambda *_, results, **__: [jax.core.ShapedArray(*each) for each in results])
+mlir.register_lowering(either_p, _lower)
+ad.primitive_jvps[either_p] = _push_forward
+ad.primitive_transposes[either_p] = _transpose
+batching.primitive_batchers[either_p] = _batch
