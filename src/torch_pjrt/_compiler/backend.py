@@ -135,7 +135,7 @@ def _is_capturable(node: torch.fx.Node) -> bool:
     if any(not value.is_xla or value.is_conj() or value.is_neg() for value in values):
         return False
     if isinstance(node.target, torch._ops.OpOverload):
-        return node.target.namespace in ("aten", "prims")
+        return node.target.namespace in ("aten", "prims", "pjrt")
     return not isinstance(node.target, torch._ops.HigherOrderOperator)
 
 

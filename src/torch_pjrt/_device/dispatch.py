@@ -55,7 +55,11 @@ def connect() -> None:
     in_place = {f"__i{base[2:]}" if base.startswith("__") else f"{base}_" for base in bases}
     routes = [_route_for(form) for base in sorted(bases | in_place) for form in operators.forms_of(f"aten::{base}")]
     for route in filter(None, [*routes, Route(functions.APPLY, runtime=functions.RUNTIME, plan=functions.plan)]):
-        native.add_kernel(route.operator.namespace, route.operator.short_name, _add_route(route))
+        add_kernel(route)
+
+
+def add_kernel(route: Route) -> None:
+    native.add_kernel(route.operator.namespace, route.operator.short_name, _add_route(route))
 
 
 @functools.cache

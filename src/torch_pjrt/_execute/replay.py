@@ -40,7 +40,9 @@ def serves(plan: Plan) -> bool:
     if isinstance(plan, ForeachPlan | Fence):
         return True
     return (
-        isinstance(plan, OpPlan) and plan.signature.operator.namespace == "aten" and (not plan.draws or _is_fill(plan))
+        isinstance(plan, OpPlan)
+        and plan.signature.operator.namespace in ("aten", "pjrt")
+        and (not plan.draws or _is_fill(plan))
     )
 
 

@@ -1,0 +1,1 @@
+"""Attention in memory that is linear in the length. `forms.py` chooses how a call is computed."""

@@ -1,0 +1,15 @@
+import pytest
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Tiles of 8 by 8, so that a few dozen tokens take the loops. A test's shapes must be its own: plans are kept."""
+    from torch_pjrt._lowering.attention import blockwise
+
+    monkeypatch.setattr(blockwise, "CPU_SIDE", 8)
+    monkeypatch.setattr(blockwise, "ACCELERATOR_SIDE", 8)
+
+
+@pytest.fixture
+def replayed(auto_mode, state, monkeypatch):
+    monkeypatch.setattr(state.history, "reason_to_replay", lambda graph: "a test asks for it")
