@@ -15,6 +15,7 @@ _NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloa
 _TO_NUMPY = {getattr(torch, name): np.dtype(getattr(jnp, name)) for name in _NAMES.split()}
 _TO_TORCH = {numpy_dtype: torch_dtype for torch_dtype, numpy_dtype in _TO_NUMPY.items()}
 FLOAT32 = np.dtype(np.float32)
+SINGLE: dict[np.dtype, np.dtype] = {np.dtype(np.float64): FLOAT32, np.dtype(np.complex128): np.dtype(np.complex64)}
 
 
 def to_numpy(dtype: torch.dtype) -> np.dtype:
@@ -57,6 +58,9 @@ def opmath(dtype: np.dtype) -> np.dtype:
 
 def convert(x: Any, dtype: np.dtype) -> Array:
     """As `Tensor.to(dtype)`."""
+    if isinstance(x, float | complex) and is_inexact(dtype) and dtype not in SINGLE:
+        with np.errstate(over="ignore"):  # rounded here, so that the program holds no double
+            x = SINGLE[of_number(x)].type(x)
     x = x if isinstance(x, Array) else jnp.asarray(x, x.dtype if hasattr(x, "dtype") else of_number(x))
     if x.dtype == dtype:
         return x

@@ -21,7 +21,6 @@ from torch_pjrt._graph.plans import ForeachPlan
 
 # Numbers that are equal by chance cost a second compile when they part, so it takes some evidence.
 FEWEST_SHARING = 3
-_VECTOR_DTYPES = {"f": np.float64, "V": np.float64, "c": np.complex128}  # "V" is bfloat16; the rest are int64
 
 
 def picker(indices: Collection[Any]) -> Callable[[Any], Sequence[Any]]:
@@ -50,7 +49,8 @@ class NumberLayout:
         return array("d", later(numbers)).tobytes() == array("d", first(numbers)).tobytes()
 
     def arguments(self, numbers: Sequence[Any]) -> list[np.ndarray]:
-        return [np.array(pick(numbers), dtype) for dtype, pick in self._pick_vectors]
+        with np.errstate(over="ignore"):  # as in torch, 1e300 becomes a float32 infinity
+            return [np.array(pick(numbers), dtype) for dtype, pick in self._pick_vectors]
 
     @cached_property
     def _pick_constants(self) -> Callable[[Any], Sequence[Any]]:
@@ -75,8 +75,14 @@ def lay_out(graph: Graph, numbers: Sequence[Any], varying: Collection[int], shar
     vectors = defaultdict(list)
     for index, slot in enumerate(graph.slots):
         if index not in constants and index not in shared:
-            vectors[_VECTOR_DTYPES.get(slot.dtype.kind, np.int64)].append(index)
+            vectors[_vector_dtype(slot.dtype)].append(index)
     return NumberLayout(constants, shared, tuple((dtype, tuple(indices)) for dtype, indices in vectors.items()))
+
+
+def _vector_dtype(dtype: np.dtype) -> type:
+    if dtype.kind in "fV":  # "V" is bfloat16
+        return np.float64 if dtype.itemsize == 8 else np.float32
+    return dtype.type if dtype.kind == "c" else np.int64
 
 
 def loosened(graph: Graph, numbers: Sequence[Any], layout: NumberLayout) -> NumberLayout:

@@ -1,6 +1,6 @@
 """Describes a call as its operands, its numbers and the rest, in the order of csrc/signature.h."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,9 @@ from torch_pjrt._graph.operators import Operator
 from torch_pjrt._graph.plans import Slot
 from torch_pjrt._graph.views import View
 from torch_pjrt._lowering import dtypes
+from torch_pjrt._lowering.context import Spec
+from torch_pjrt._lowering.table import Lowering, shipped
+from torch_pjrt._runtime import client
 from torch_pjrt._shim import native
 
 Origin = tuple[int, int | None]  # an argument's position, and the place in it if it is a list
@@ -62,3 +65,17 @@ class Call:
         self.slots.append(slot)
         self.slot_origins.append(origin)
         return len(self.slots) - 1
+
+
+def number_types(call: Call, lowering: Lowering, results: Sequence[Spec | None]) -> Callable[[np.dtype], np.dtype]:
+    """From the dtype of one of the call's numbers, the one that the lowering gets it in.
+
+    Python's numbers are doubles, which TPUs emulate and most GPUs are slow at. So there the host rounds them,
+    unless a tensor is a double too, or a result is of integers, which 2.0**24 + 1 must reach whole.
+    """
+    if client.platform() == "cpu" or lowering not in shipped:
+        return lambda dtype: dtype
+    made = [spec.dtype for spec in results if spec is not None]
+    given = [operand.view.array_dtype for operand in call.operands]
+    is_exact = any(dtype in dtypes.SINGLE for dtype in (*given, *made)) or any(dtype.kind in "iu" for dtype in made)
+    return lambda dtype: dtype if is_exact else dtypes.SINGLE.get(dtype, dtype)

@@ -17,7 +17,7 @@ from torch_pjrt._graph.views import View
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._lowering.context import Spec, Unsupported
 from torch_pjrt._lowering.table import Lowering, shipped
-from torch_pjrt._record.calls import INT64, Call, Origin
+from torch_pjrt._record.calls import INT64, Call, Origin, number_types
 from torch_pjrt._record.known_plans import known_plans
 from torch_pjrt._record.probing.probe import Outcome, probe
 
@@ -122,7 +122,8 @@ def _intern(call: Call, lowering: Lowering, effects: _Effects, has_checks: bool 
         for slot, (position, _) in enumerate(call.slot_origins)
         if operator.argument_names[position] in lowering.constant and not tensors_in([call.arguments[position]])
     )
-    slots = tuple(Slot(s.dtype, s.varies and i not in constant_slots) for i, s in enumerate(call.slots))
+    passed_as = number_types(call, lowering, effects.results)
+    slots = tuple(Slot(passed_as(s.dtype), s.varies and i not in constant_slots) for i, s in enumerate(call.slots))
     draws = int(operator.is_random) if lowering.draws is None else lowering.draws
     signature = Signature(
         operator=operator,

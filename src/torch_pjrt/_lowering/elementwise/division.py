@@ -1,10 +1,18 @@
-"""Division that rounds as IEEE 754 says."""
+"""Division, at the platform's own speed or rounded as IEEE 754 says."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._runtime import client
+
+
+def divide(a: Array, b: Array) -> Array:
+    """For a quotient that is not then rounded to a whole number. On an accelerator, its last bits may be off.
+
+    Exactness costs a GPU float64, and a TPU the whole broadcast divisor. CUDA too multiplies by a number's reciprocal.
+    """
+    return exact_divide(a, b) if client.platform() == "cpu" else lax.div(*jnp.broadcast_arrays(a, b))
 
 
 def exact_divide(a: Array, b: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import Array, lax
 from torch_pjrt._lowering.context import Context, Unsupported
 from torch_pjrt._lowering.cpu import fusion
 from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
-from torch_pjrt._lowering.elementwise.division import exact_divide
+from torch_pjrt._lowering.elementwise.division import divide, exact_divide
 from torch_pjrt._lowering.table import lowers
 
 
@@ -103,7 +103,7 @@ pointwise("add.Tensor add.Scalar", lambda a, b, alpha=None: a + (b if alpha is N
 pointwise("sub.Tensor sub.Scalar", lambda a, b, alpha=1: a - alpha * b)
 pointwise("rsub.Tensor rsub.Scalar", lambda a, b, alpha: b - alpha * a)
 pointwise("mul.Tensor mul.Scalar", jnp.multiply)
-pointwise("div.Tensor div.Scalar", exact_divide)
+pointwise("div.Tensor div.Scalar", divide)
 pointwise("addcmul", lambda x, a, b, value: x + value * a * b)
 pointwise("addcdiv", lambda x, a, b, value: x + value * a / b)
 pointwise("lerp.Scalar lerp.Tensor", _lerp)
@@ -222,8 +222,7 @@ def divide_and_round(op: Context, a: Array, b: Any, mode: str | None) -> Array:
     a, b = _division_operands(op, a, b)
     if not is_inexact(a.dtype):
         return lax.div(a, b)
-    quotient = convert(exact_divide(a, b), op.dtype)
-    return quotient if mode is None else jnp.trunc(quotient)
+    return convert(divide(a, b), op.dtype) if mode is None else jnp.trunc(convert(exact_divide(a, b), op.dtype))
 
 
 @lowers("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", runtime=["self"], constant=["other"])

@@ -28,6 +28,8 @@ def zero(op: Context, *_: Any) -> Array:
 @lowers("arange.start_step arange.start_out range.out", runtime=["*"], plans_each_value=True)
 def arange(op: Context, start: Array | int, _end: Array, step: Array | int, *_: Any) -> Array:
     exact = np.dtype(np.float64 if is_inexact(op.dtype) else np.int64)
+    if op.platform != "cpu" and is_inexact(op.dtype):
+        exact = opmath(op.dtype)  # as on CUDA
     positions = lax.iota(exact, int(np.prod(op.shape))).reshape(op.shape)
     return convert(convert(start, exact) + convert(step, exact) * positions, op.dtype)
 

@@ -54,6 +54,11 @@ def _unless_overflowed(found_inf: Array | None, old: list[Array], new: list[Arra
     return new if found_inf is None else [jnp.where(found_inf.reshape(()) == 1, *pair) for pair in zip(old, new)]
 
 
+def _bias_correction(beta: Array, count: Array) -> Array:
+    """In float32, the plain difference would lose half of its digits."""
+    return 1 - beta**count if beta.dtype.itemsize == 8 else -lax.expm1(count * lax.log(beta))
+
+
 def _adam(names: str, decoupled_decay: bool) -> None:
     @lowers(names, foreach=True, runtime=["lr", "beta1", "beta2", "weight_decay", "eps"])
     def step(op: Context, *arguments: Any) -> list[Array]:
@@ -70,8 +75,8 @@ def _adam(names: str, decoupled_decay: bool) -> None:
         square = convert(beta2, dtype) * widen(squares[0]) + convert(1 - beta2, dtype) * grad * grad
         largest = jnp.maximum(widen(largest_squares[0]), square) if amsgrad else square
         count = convert(steps[0], beta1.dtype).reshape(())
-        denominator = lax.sqrt(largest) / convert(lax.sqrt(1 - beta2**count), dtype) + convert(eps, dtype)
-        param = param - convert(lr / (1 - beta1**count), dtype) * average / denominator
+        denominator = lax.sqrt(largest) / convert(lax.sqrt(_bias_correction(beta2, count)), dtype) + convert(eps, dtype)
+        param = param - convert(lr / _bias_correction(beta1, count), dtype) * average / denominator
         old = [*params, *grads, *averages, *squares, *largest_squares]
         return _unless_overflowed(found_inf, old, [param, unscaled, average, square, largest])
 
