@@ -1,8 +1,10 @@
 """What the kernels share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import torch
 from jax import Array
@@ -42,4 +44,23 @@ def trimmed(array: Array, shape: tuple[int, ...]) -> Array:
 
 
 def launch(kernel: Callable[..., None], **options: Any) -> Callable[..., Any]:
+    if client.platform() == "tpu":
+        return functools.partial(_call_without_float16, kernel, options)
+    if client.platform() == "gpu":  # the default back end takes kernels that are written for it alone
+        from jax.experimental.pallas import triton
+
+        options["compiler_params"] = triton.CompilerParams()
     return pl.pallas_call(kernel, interpret=client.platform() == "cpu", **options)
+
+
+def _call_without_float16(kernel: Callable[..., None], options: dict[str, Any], *arrays: Array) -> Any:
+    """A TPU's kernels cannot load it."""
+
+    def loadable(dtype: Any) -> Any:
+        return jnp.float32 if dtype == jnp.float16 else dtype
+
+    wanted = options["out_shape"]
+    shapes = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, loadable(each.dtype)), wanted)
+    results = pl.pallas_call(kernel, **options | {"out_shape": shapes})(*(a.astype(loadable(a.dtype)) for a in arrays))
+    pairs = zip(jax.tree.leaves(results), jax.tree.leaves(wanted))
+    return jax.tree.unflatten(jax.tree.structure(results), [result.astype(each.dtype) for result, each in pairs])
