@@ -200,7 +200,7 @@ def _launch(queue: Queue, job: Job, program: Program) -> None:
         job.error = error
         key = job.key()
         is_one_op = len(job.graph.nodes) == 1
-        if not (is_one_op and recovery.is_out_of_memory(error)):
+        if not (is_one_op and (recovery.is_out_of_memory(error) or recovery.is_refusal(error))):
             state.programs.pop(key, None)
         if not is_one_op:  # so that it is not traced again at each step
             state.splits.put((key, job.name is None), recovery.halves(job))

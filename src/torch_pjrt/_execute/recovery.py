@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
+from jax.errors import JaxRuntimeError
 
 from torch_pjrt._execute import replay
 from torch_pjrt._execute.jobs import Job, Split
@@ -19,6 +20,8 @@ from torch_pjrt._passes.failures import Damage, damage_from
 from torch_pjrt._runtime import source
 from torch_pjrt._runtime.metrics import count_fallback
 from torch_pjrt._shim import native
+
+_REFUSAL_CODES = ("UNIMPLEMENTED", "INVALID_ARGUMENT", "INTERNAL")
 
 
 def without_victims(queue: Queue, job: Job) -> list[Job] | None:
@@ -81,10 +84,10 @@ def after_error(queue: Queue, job: Job, error: Exception) -> list[Job]:
     if len(graph.nodes) > 1:
         return halves(job).jobs_for(job)
     (plan, sources, _), line = graph.nodes[0], job.line(0)
-    if isinstance(error, Unsupported) and replay.serves(plan) and replay.can_read(job):  # it was never tried out
+    if is_refusal(error) and not lost and replay.serves(plan) and replay.can_read(job):
         with contextlib.suppress(Exception):
             replay.run(job)
-            count_fallback(plan.name, str(error), line)
+            count_fallback(plan.name, str(error).partition("\n")[0], line)
             native.stop_reading(job.inputs)
             return []
     failure = Failure(_error_type(error), f"{plan.name} failed, at {source.describe(line)}: {error}", error)
@@ -139,6 +142,13 @@ def _take_over(value: Value, old: Value, is_shared: bool) -> None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the platform cannot compile the program: by a lowering's word, by JAX's or by XLA's."""
+    if isinstance(error, JaxRuntimeError):
+        return str(error).startswith(_REFUSAL_CODES) and not is_out_of_memory(error)
+    return isinstance(error, Unsupported | NotImplementedError)
 
 
 def _error_type(error: Exception) -> type[Exception]:

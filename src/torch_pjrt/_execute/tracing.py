@@ -19,7 +19,7 @@ from torch_pjrt._execute import strided
 from torch_pjrt._graph.arguments import Constant, Number, Operand, leaves, map_leaves
 from torch_pjrt._graph.graph import UPDATE, Graph, Step
 from torch_pjrt._graph.plans import Constraint, Fence, ForeachPlan, OpPlan, Plan, Signature
-from torch_pjrt._lowering import dtypes
+from torch_pjrt._lowering import dtypes, tpu_limits
 from torch_pjrt._lowering.context import PASSED, Check, Context, Spec
 from torch_pjrt._lowering.cpu import ordering
 from torch_pjrt._runtime import client, source
@@ -172,7 +172,9 @@ def try_out(plan: OpPlan, numbers: Sequence[Any]) -> bool:
         jax.ShapeDtypeStruct(o.view.sizes, o.view.array_dtype) if o.index in plan.reads else None for o in plan.operands
     ]
     with client.numerics():
-        return bool(_jitted(plan).trace(*_arguments(plan, arrays, numbers)).out_info.checks)
+        traced = _jitted(plan).trace(*_arguments(plan, arrays, numbers))
+    tpu_limits.review(traced.jaxpr.jaxpr)
+    return bool(traced.out_info.checks)
 
 
 @jax.tree_util.register_dataclass
@@ -197,6 +199,7 @@ def _jitted(plan: OpPlan) -> Any:
     return plan.jitted
 
 
+@np.errstate(over="ignore")
 def _arguments(plan: OpPlan, arrays: Sequence[Any], numbers: Sequence[Any]) -> tuple[Any, ...]:
     """The jitted function's: the numbers that are compiled in, the arrays, the other numbers."""
     offset_slots = {operand.offset_slot for operand in plan.operands}

@@ -88,6 +88,8 @@ def _library_calls(program_text: str) -> set[str]:
 
 
 def _compile(lowered: jax.stages.Lowered, overrides: dict[str, Any]) -> jax.stages.Compiled:
+    if client.platform() == "tpu" and "complex<f64>" in lowered.as_text():  # its compiler would end the process
+        raise NotImplementedError("a TPU has no complex128")
     with client.numerics():
         return lowered.compile(overrides)
 

@@ -151,8 +151,8 @@ def eigh(op: Context, x: Array, triangle: str, with_vectors: bool) -> list[Array
 
 @lowers("linalg_eig _linalg_eigvals")
 def eig(op: Context, x: Array) -> list[Array]:
-    if op.platform != "cpu":
-        raise Unsupported("XLA finds the eigenvalues of a general matrix on the CPU platform only")
+    if op.platform not in ("cpu", "gpu"):
+        raise Unsupported("JAX finds the eigenvalues of a general matrix on CPUs and GPUs only")
     if x.size == 0:
         return zero_results(op)
     x = _finite(op, x, RuntimeError)
