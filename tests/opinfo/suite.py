@@ -79,8 +79,8 @@ class Result:
 class Worker:
     """A process that runs jobs one at a time, and is started again after a crash."""
 
-    def __init__(self, selection, programs):
-        self._selection, self._programs = selection, programs
+    def __init__(self, selection, programs, module):
+        self._selection, self._programs, self._module = selection, programs, module
         self._scratch = tempfile.TemporaryDirectory()
         self._cache = Path(self._scratch.name, "cache")
         self._start()
@@ -89,7 +89,7 @@ class Worker:
         paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         cache = str(self._cache) if self._programs else "off"
         settings = {"TORCH_PJRT_MODE": "compile", "TORCH_PJRT_CACHE": cache, "PYTHONPATH": os.pathsep.join(paths)}
-        command = [sys.executable, "-m", "opinfo.worker", json.dumps(asdict(self._selection))]
+        command = [sys.executable, "-m", self._module, json.dumps(asdict(self._selection))]
         environment = {"JAX_PLATFORMS": "cpu", **os.environ, **settings}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         self.process, self._jobs = subprocess.Popen(command, env=environment, **pipes), None
@@ -130,7 +130,7 @@ class Worker:
         self._scratch.cleanup()
 
 
-def results(selection, workers=1, known=(), programs=None):
+def results(selection, workers=1, known=(), programs=None, module="opinfo.worker"):
     """A result for each job, as it ends. Those in `known` are not run again. Compiled programs go in `programs`."""
     known, idle = {result.job: result for result in known}, queue.SimpleQueue()
 
@@ -142,7 +142,7 @@ def results(selection, workers=1, known=(), programs=None):
             idle.put(worker)
 
     with contextlib.ExitStack() as stack:
-        started = [stack.enter_context(contextlib.closing(Worker(selection, programs))) for _ in range(workers)]
+        started = [stack.enter_context(contextlib.closing(Worker(selection, programs, module))) for _ in range(workers)]
         jobs = started[0].jobs()
         for worker in started:
             idle.put(worker)

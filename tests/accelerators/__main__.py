@@ -1,0 +1,65 @@
+"""Lower, and with a compiler also compile, the device's programs for an accelerator that is not there."""
+
+import argparse
+import sys
+from pathlib import Path
+
+sys.path[0] = str(Path(__file__).parents[1])
+
+from accelerators import isolation, sweep  # noqa: E402
+from accelerators.stand_in import Target  # noqa: E402
+from opinfo import journal, suite  # noqa: E402
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="python tests/accelerators", description=__doc__)
+    parser.add_argument("platform", choices=["tpu", "cuda"])
+    parser.add_argument("--compiler", help='the folder that libtpu is installed in, or "cpu" for that compiler instead')
+    parser.add_argument("--llama", choices=["beside-jax", "8b"], help="print this report, and run no jobs")
+    parser.add_argument("--topology", default=Target.topology)
+    parser.add_argument("--match", default="", help="a regular expression on the names of entries and programs")
+    parser.add_argument("--runs", default=sweep.RUNS, help="one on runs, such as values-int64 or programs-models")
+    parser.add_argument("--every", type=int, default=1, help="take one of OpInfo's jobs in this many")
+    parser.add_argument("--jobs", "-j", type=int, default=1, help="how many worker processes")
+    parser.add_argument("--results", type=Path, help="a file that keeps results; only its faults are run again")
+    options = parser.parse_args()
+    if options.compiler not in (None, "cpu"):
+        if options.platform != "tpu":
+            parser.error("CUDA's compiler needs a GPU")
+        if not isolation.library_in(options.compiler).exists():
+            parser.error(f"there is no {isolation.library_in(options.compiler)}")
+    if options.llama and not options.compiler:
+        parser.error("--llama needs a compiler")
+    return options
+
+
+def main():
+    options = parse()
+    if options.compiler not in (None, "cpu") and not isolation.is_isolated():
+        return isolation.run_isolated([sys.executable, *sys.argv])
+    target = Target(options.platform, options.compiler, options.topology)
+    if options.llama:
+        from accelerators import llama
+
+        return llama.beside_jax(target) if options.llama == "beside-jax" else llama.eight_billion(target)
+    selection = suite.Selection(options.match, options.runs, options.every, samples=1)
+    known = {result for result in journal.read(options.results, selection) if not sweep.is_fault(result)}
+    results = []
+    for result in sweep.results(target, selection, options.jobs, known):
+        results.append(result)
+        if options.results and result not in known:
+            journal.append(options.results, selection, result)
+        if sweep.is_fault(result) or result.verdict == "fallback":
+            print(str(result)[:600], flush=True)
+    counts, faults = sweep.tally(results), sum(map(sweep.is_fault, results))
+    short = sweep.shortfalls(counts) if options.every == 1 and not options.match else []
+    compiled = {None: "not compiled", "cpu": "compiled for a CPU"}.get(
+        target.compiler, f"compiled for {target.topology}"
+    )
+    print(f"\nLowered for {target.platform}, and {compiled}:\n\n{sweep.table(counts)}\n\n{faults} faults")
+    if short:
+        print("Too few are native in", ", ".join(short))
+    return int(not results or faults > 0 or bool(short))
+
+
+sys.exit(main())

@@ -1,0 +1,148 @@
+"""Ordinary programs, for the stand-in to lower and compile. Each raises if its results are not the CPU's."""
+
+import functools
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from accelerators import stand_in
+from accelerators.forms import FORMS
+
+from torch_pjrt import overrides
+from torch_pjrt._distributed import loopback
+
+ROOT = Path(__file__).parents[2]
+sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples" / "distributed")]
+MODELS = """mlp_train gpt2_train llama_train resnet18_train vit_train t5_train gpt2_bf16_train bert_infer
+    resnet50_infer convnext_infer llama_generate"""
+_TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 5e-2, torch.float16: 1e-2}
+
+
+def _assert_near(found, expected, dtype=torch.float32):
+    for ours, theirs in zip(found, expected, strict=True):
+        distance, size = torch.dist(ours.cpu().float(), theirs.float()), theirs.float().norm()
+        assert distance <= _TOLERANCES[dtype] * size, f"off by {distance:.3g} in a norm of {size:.3g}"
+
+
+def model(name):
+    """Two steps of one of the benchmark's workloads, as the first makes the optimizer's state."""
+    from workloads import WORKLOADS
+
+    def results(device):
+        torch.manual_seed(0)
+        workload = WORKLOADS[name]()
+        step = workload.step_on(device)
+        return [step() for _ in range(1 + workload.trains)]
+
+    _assert_near(results("xla"), results("cpu"))
+
+
+def changing_lengths(trains):
+    """More lengths than are compiled exactly, so that the later ones get padded programs."""
+    import small_llama
+
+    def results(device):
+        network = small_llama.make_model().to(device)
+        if not trains:
+            prompt = small_llama.make_batch(0)[:2].to(device)
+            return [network.generate(prompt, min_new_tokens=8, max_new_tokens=8, do_sample=False, use_cache=True)]
+        optimizer, losses = small_llama.make_optimizer(network), []
+        for length in (9, 11, 10, 13, 12, 15):
+            tokens = small_llama.make_batch(length)[:, :length].contiguous().to(device)
+            loss = network(tokens, labels=tokens).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach().cpu())
+        return losses
+
+    _assert_near(results("xla"), results("cpu"))
+
+
+def _with_gradients(function, shapes, dtype):
+    def results(device):
+        torch.manual_seed(0)
+        inputs = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+        result = function(*inputs)
+        return [result, *torch.autograd.grad(result, inputs, torch.randn(result.shape).to(result))]
+
+    _assert_near(results("xla"), results("cpu"), dtype)
+
+
+def attention(dtype):
+    """Short and long, with each kind of mask, and with shared keys."""
+    for length, key_heads, is_masked in [(40, 4, True), (256, 2, False), (2048, 1, False), (1100, 4, True)]:
+
+        def attend(query, key, value, length=length, is_masked=is_masked):
+            mask = (torch.arange(length, device=query.device) < length - 7)[None] if is_masked else None
+            return F.scaled_dot_product_attention(query, key, value, mask, is_causal=not is_masked, enable_gqa=True)
+
+        _with_gradients(attend, [(1, heads, length, 64) for heads in (4, key_heads, key_heads)], dtype)
+
+
+def pallas_kernels(dtype):
+    overrides.reenable_op_overrides(enable_dsl_names="pallas")
+    try:
+        for length in (40, 256):
+            attend = functools.partial(F.scaled_dot_product_attention, is_causal=length > 40)
+            _with_gradients(attend, [(1, 2, length, 64)] * 3, dtype)
+            _with_gradients(lambda x, weight: F.rms_norm(x, [384], weight, 1e-6), [(length, 384), (384,)], dtype)
+    finally:
+        overrides.deregister_op_overrides(disable_dsl_names="pallas")
+    assert any(re.search("tpu_custom_call|triton|mosaic_gpu", program.stablehlo) for program in stand_in.built)
+
+
+def sharded_steps(strategy):
+    import small_llama
+    import train_spmd
+
+    network = small_llama.make_model()
+    optimizer = small_llama.make_optimizer(network)
+    for tokens in map(small_llama.make_batch, range(2)):
+        network(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    _assert_near([train_spmd.train(strategy, 2)["model"].lm_head.weight], [network.lm_head.weight])
+
+
+def on_ranks(size, script, *arguments):
+    store = loopback.open_store()
+    shared = {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"JAX_NUM_CPU_DEVICES": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+    command = [sys.executable, "-m", "accelerators.programs", str(ROOT / script), *arguments]
+    ranks = [
+        subprocess.Popen(command, env=os.environ | shared | loopback.variables(rank, size)) for rank in range(size)
+    ]
+    try:
+        codes = [rank.wait(timeout=240) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert not any(codes), f"the ranks ended with {codes}"
+
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in _TOLERANCES}
+# By group, and then by name.
+PROGRAMS = {
+    "forms": FORMS,
+    "models": {name: functools.partial(model, name) for name in MODELS.split()},
+    "padded": {"training": lambda: changing_lengths(True), "decoding": lambda: changing_lengths(False)},
+    "attention": {name: functools.partial(attention, dtype) for name, dtype in _DTYPES.items()},
+    "pallas": {name: functools.partial(pallas_kernels, dtype) for name, dtype in _DTYPES.items()},
+    "sharded": {name: functools.partial(sharded_steps, name) for name in ("data", "fsdp", "tensor")},
+    "collectives": {
+        "all": lambda: on_ranks(3, "tests/distributed/collectives_on_each_rank.py"),
+        "ddp": lambda: on_ranks(2, "examples/distributed/train_ddp.py", "--steps", "2"),
+    },
+}
+
+if __name__ == "__main__":  # as one rank
+    del sys.argv[0]
+    with stand_in.standing_in_for(stand_in.Target.from_variables()):
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    assert stand_in.built

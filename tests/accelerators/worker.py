@@ -1,0 +1,65 @@
+"""OpInfo's worker under the stand-in, with the programs as further jobs."""
+
+import faulthandler
+import json
+import os
+import re
+import sys
+import time
+import traceback
+import warnings
+from unittest import mock
+
+import torch
+from accelerators.programs import PROGRAMS
+from accelerators.stand_in import Target, built, standing_in_for
+from opinfo import checks, database
+from opinfo.suite import Selection
+from opinfo.worker import jobs
+
+import torch_pjrt
+from torch_pjrt._runtime import events
+
+SECONDS_FOR_A_JOB = 1800  # a TPU's compiler takes minutes for a model
+
+
+def run_program(group, name):
+    torch_pjrt.reset_metrics()
+    try:
+        PROGRAMS[group][name]()
+        torch_pjrt.sync(wait=True)
+    except Exception as error:
+        traceback.print_exc(limit=5, chain=False)
+        return {"verdict": "failed", "detail": f"{type(error).__name__}: {' '.join(str(error).split())}"}
+    return {"verdict": "fallback" if torch_pjrt.metrics().fallbacks else "native"}
+
+
+def main(selection):
+    channel = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    programs = [(name, "programs", group) for group, named in PROGRAMS.items() for name in named]
+    chosen = [
+        job for job in programs if re.search(selection.runs, "-".join(job[1:])) and re.search(selection.match, job[0])
+    ]
+    print(json.dumps([*jobs(selection), *chosen]), file=channel)
+    for name, check, group in map(json.loads, sys.stdin):
+        faulthandler.dump_traceback_later(SECONDS_FOR_A_JOB, exit=True)
+        start = time.process_time()
+        with mock.patch.object(events, "listeners", [(heard := []).append]):
+            if check == "programs":
+                verdict = run_program(group, name)
+            else:
+                entry, dtype = database.entries()[name], getattr(torch, group)
+                verdict = checks.verdict(entry, check, dtype, selection.samples, selection.seed)
+        faulthandler.cancel_dump_traceback_later()
+        if verdict["verdict"] == "fallback":
+            verdict["detail"] = "; ".join(sorted({event.cause for event in heard if event.kind == "fallback"}))
+        built.clear()
+        print(json.dumps({**verdict, "cpu_seconds": round(time.process_time() - start, 3)}), file=channel)
+
+
+if __name__ == "__main__":
+    with standing_in_for(Target.from_variables()):
+        main(Selection(**json.loads(sys.argv[1])))
