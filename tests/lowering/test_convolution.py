@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import assert_matches_cpu
 
 import torch_pjrt
-from torch_pjrt._lowering.cpu import convolution
+from torch_pjrt._lowering.cpu import choices
 
 
 @st.composite
@@ -47,5 +47,5 @@ def test_large_patches_go_to_xlas_convolution(groups, monkeypatch):
         return "stablehlo.convolution" in torch_pjrt.stablehlo(torch.autograd.grad(y.sum(), weight)[0])
 
     assert not uses_xlas(13)
-    monkeypatch.setattr(convolution, "MOST_PATCH_BYTES", 0)
+    monkeypatch.setattr(choices, "MOST_PATCH_BYTES", 0)
     assert uses_xlas(14)

@@ -30,6 +30,7 @@ Form = Callable[..., Sequence[Array]]
 
 THREADS = len(os.sched_getaffinity(0))
 LEAST_FLOPS_OF_A_PIECE = 4e6  # less is done sooner than another thread wakes
+FLOPS_OF_A_MOVED_ELEMENT = 24
 _NONE, _BOOL, _INT, _FLOAT, _STRING, _LIST, _VIEW, _CALL = range(8)
 
 _entry = ctypes.CDLL(native.__file__)[tuning.LIBRARY_CALL]
@@ -124,6 +125,11 @@ def run(pieces: Callable[..., Iterable[Call]], operands: Sequence[Array], result
     )
 
 
+def cost(flops: float, moved_elements: float) -> float:
+    """Arithmetic and memory traffic together, in flops."""
+    return flops + FLOPS_OF_A_MOVED_ELEMENT * moved_elements
+
+
 def piece_count(flops: float) -> int:
     """How many threads this much work is worth."""
     return max(1, min(THREADS, int(flops / LEAST_FLOPS_OF_A_PIECE)))
@@ -134,6 +140,10 @@ def cut(size: int, count: int, multiple: int = 1) -> list[slice]:
     units = -(-size // multiple)
     count = min(count, units)
     return [slice(*(min(size, units * edge // count * multiple) for edge in (i, i + 1))) for i in range(count)]
+
+
+def longest(parts: Iterable[slice]) -> int:
+    return max(part.stop - part.start for part in parts)
 
 
 def grids(count: int, axes: int) -> Iterator[tuple[int, ...]]:

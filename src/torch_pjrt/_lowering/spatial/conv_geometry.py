@@ -1,15 +1,27 @@
 """The shapes of a convolution, and its three maps as XLA's own convolutions."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import jax
 from jax import Array, lax
 
+from torch_pjrt._lowering import sizes
+from torch_pjrt._lowering.axes import per_channel
+from torch_pjrt._lowering.dtypes import convert, opmath, widen
+
+
+def with_bias(y: Array, bias: Array | None) -> Array:
+    return y if bias is None else widen(y) + per_channel(convert(bias, opmath(y.dtype)), y.ndim)
+
 
 @dataclass(frozen=True)
 class Convolution:
-    """A plain convolution from an image to features. A transposed one is its image gradient."""
+    """A plain convolution from an image to features. A transposed one is its image gradient.
+
+    Its maps may give a wider dtype than they get.
+    """
 
     image_shape: tuple[int, ...]
     features_shape: tuple[int, ...]
@@ -20,22 +32,41 @@ class Convolution:
     groups: int
     precision: lax.Precision
 
+    @property
+    def windows(self) -> int:
+        return self.features_shape[0] * math.prod(self.features_shape[2:])
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.groups == math.prod(self.weight_shape[2:]) == 1 and not any(self.padding)
+
+    @property
+    def has_every_window(self) -> bool:
+        """An output padding as large as the stride makes room for windows that do not exist."""
+        return all(count == (size + 2 * p - extent) // s + 1 for size, count, extent, s, p in self._axes())
+
     def _axes(self) -> Iterator[tuple[int, ...]]:
         """For each spatial axis: the image's size, the features', a window's extent, the stride and the padding."""
         extents = [(kernel - 1) * step + 1 for kernel, step in zip(self.weight_shape[2:], self.dilation)]
         return zip(self.image_shape[2:], self.features_shape[2:], extents, self.stride, self.padding)
 
-    def features(self, image: Array, weight: Array) -> Array:
-        return lax.conv_general_dilated(
+    def _margins(self) -> Iterator[tuple[int, int]]:
+        """The padding that gives as many windows as there are features. It is even wherever that will do."""
+        for size, count, extent, s, p in self._axes():
+            least = (count - 1) * s + extent - size - p
+            yield p, p if sizes.varies(size, count) else min(max(p, least), least + s - 1)
+
+    def features(self, image: Array, weight: Array, bias: Array | None = None) -> Array:
+        y = lax.conv_general_dilated(
             image,
             weight,
             self.stride,
-            # An output padding as large as the stride would make room for windows that do not exist.
-            [(p, min(p, count * s + extent - 1 - size - p)) for size, count, extent, s, p in self._axes()],
+            list(self._margins()),
             rhs_dilation=self.dilation,
             feature_group_count=self.groups,
             precision=self.precision,
         )
+        return with_bias(sizes.from_bounds(y, self.features_shape), bias)
 
     def image_gradient(self, features: Array, weight: Array) -> Array:
         """Written out, as JAX does not transpose maps of integers."""

@@ -1,15 +1,17 @@
 """Convolutions of 1 to 3 dimensions, grouped and transposed, and their gradients."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from jax import Array, lax
 
-from torch_pjrt._lowering.axes import per_channel, repeated
+from torch_pjrt._lowering import sizes
+from torch_pjrt._lowering.axes import repeated
 from torch_pjrt._lowering.context import Context, Unsupported
 from torch_pjrt._lowering.cpu import convolution as on_cpu
-from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath, widen
-from torch_pjrt._lowering.spatial.conv_geometry import Convolution
+from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
+from torch_pjrt._lowering.spatial.conv_geometry import Convolution, with_bias
 from torch_pjrt._lowering.table import lowers
 
 
@@ -19,13 +21,18 @@ def _describe(
     if op.platform == "gpu" and not is_inexact(weight.dtype):
         raise Unsupported("cuDNN has no such convolution of integers")
     stride, padding, dilation = (repeated(values, weight.ndim - 2) for values in geometry[:3])
-    conv = Convolution(image, features, weight.shape, stride, padding, dilation, geometry[3], op.precision)
-    return on_cpu.fastest_form(conv, weight.dtype) if op.platform == "cpu" else conv
+    form = on_cpu.Fastest if op.platform == "cpu" else Convolution
+    return form(image, features, weight.shape, stride, padding, dilation, geometry[3], op.precision)
 
 
-def _operand(op: Context, x: Array) -> Array:
-    """Accelerators accumulate half-precision convolutions in float32 by themselves."""
-    return widen(x) if op.platform == "cpu" else x
+def _at_bounds(conv: Convolution) -> Convolution:
+    """A gradient's own padding depends on the sizes. Zeros beyond them add nothing to it, so the bounds will do."""
+    image, features = (tuple(map(sizes.bound, shape)) for shape in (conv.image_shape, conv.features_shape))
+    return replace(conv, image_shape=image, features_shape=features)
+
+
+def _image_gradient(conv: Convolution, features: Array, weight: Array) -> Array:
+    return sizes.from_bounds(_at_bounds(conv).image_gradient(sizes.to_bounds(features), weight), conv.image_shape)
 
 
 @lowers("convolution _convolution")
@@ -44,13 +51,13 @@ def convolution(
 ) -> Array:
     if x.size == 0 or 0 in op.shape:
         return lax.full(op.shape, 0, op.dtype)
-    x, weight = _operand(op, x), _operand(op, weight)
     image, features = (op.shape, x.shape) if transposed else (x.shape, op.shape)
     conv = _describe(op, image, features, weight, stride, padding, dilation, groups)
-    y = conv.image_gradient(x, weight) if transposed else conv.features(x, weight)
-    if bias is not None:
-        y = widen(y) + per_channel(convert(bias, opmath(y.dtype)), y.ndim)
-    return convert(y, op.dtype)
+    if not transposed:
+        return convert(conv.features(x, weight, bias), op.dtype)
+    if bias is not None and op.platform == "cpu":  # half precision is rounded once, after the bias
+        x, weight = widen(x), widen(weight)
+    return convert(with_bias(_image_gradient(conv, x, weight), bias), op.dtype)
 
 
 @lowers("convolution_backward")
@@ -70,12 +77,11 @@ def convolution_backward(
 ) -> list[Array | None]:
     if x.size == 0 or grad.size == 0:
         return [spec and lax.full(spec.shape, 0, spec.dtype) for spec in op.results]
-    grad, x, weight = _operand(op, grad), _operand(op, x), _operand(op, weight)
     image, features = (grad, x) if transposed else (x, grad)
     conv = _describe(op, image.shape, features.shape, weight, stride, padding, dilation, groups)
     gradients = (
-        lambda: conv.features(grad, weight) if transposed else conv.image_gradient(grad, weight),
-        lambda: conv.weight_gradient(image, features),
+        lambda: conv.features(grad, weight) if transposed else _image_gradient(conv, grad, weight),
+        lambda: _at_bounds(conv).weight_gradient(sizes.to_bounds(image), sizes.to_bounds(features)),
         lambda: widen(grad).sum([0, *range(2, grad.ndim)]),
     )
     return [spec and convert(gradient(), spec.dtype) for gradient, spec in zip(gradients, op.results)]

@@ -1,0 +1,134 @@
+"""Matrix products by oneDNN or BLAS, where `choices` prefers them to XLA's."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from torch_pjrt._lowering.context import Spec
+from torch_pjrt._lowering.cpu import choices, library
+from torch_pjrt._lowering.cpu.library import Call, View
+from torch_pjrt._lowering.dtypes import FLOAT32, convert, opmath
+
+aten = torch.ops.aten
+_MULTIPLES = (1, 8, 16, 16)  # at which the batch, the rows, the inner axis and the columns are cut
+
+
+def dot_general(
+    lhs: Array,
+    rhs: Array,
+    dimension_numbers: Any,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    bias: Array | None = None,
+) -> Array:
+    """`lax.dot_general` in its best form. Half precision is summed in float32, and rounded once `bias` is added.
+
+    An operand is not copied if its batch axes come first, and its contracted axes next or last.
+    """
+    dtype = np.dtype(preferred_element_type or lhs.dtype)
+    is_half = opmath(lhs.dtype) != lhs.dtype
+
+    def plain(lhs: Array, rhs: Array, bias: Array | None = None) -> list[Array]:
+        total = lax.dot_general(lhs, rhs, dimension_numbers, precision, opmath(dtype))
+        return [convert(total if bias is None else total + convert(bias, total.dtype), dtype)]
+
+    operands = [lhs, rhs] if bias is None else [lhs, rhs, bias]
+    if not library.serves(*operands) or lhs.dtype != rhs.dtype or not opmath(lhs.dtype) == opmath(dtype) == FLOAT32:
+        return plain(*operands)[0]
+    left, right = (_Axes(x.shape, *axes) for x, axes in zip((lhs, rhs), zip(*dimension_numbers)))
+    sizes = (left.size(left.batch), left.size(left.free), left.size(left.inner), right.size(right.free))
+    # The libraries give half precision only as they get it.
+    working = dtype if is_half and dtype == lhs.dtype and choices.onednn_takes(dtype) else FLOAT32
+    form = choices.for_product(working, *sizes)
+    if form == "xla":
+        return plain(*operands)[0]
+    shape = (*(lhs.shape[axis] for axis in left.batch + left.free), *(rhs.shape[axis] for axis in right.free))
+
+    def by_library(lhs: Array, rhs: Array, bias: Array | None = None) -> list[Array]:
+        a, b = left.matrices(convert(lhs, working)), right.matrices(convert(rhs, working))
+        transposed = (not left.is_inner_last, right.is_inner_last)
+        if working == FLOAT32:
+            total = _multiply(form, sizes, transposed, a, b).reshape(shape)
+            return [convert(total if bias is None else total + convert(bias, FLOAT32), dtype)]
+        addends = [] if bias is None else [_as_matrices(convert(bias, dtype), shape, sizes)]
+        return [_multiply(form, sizes, transposed, a, b, *addends).reshape(shape)]
+
+    return library.either(by_library, plain, operands, [Spec(shape, dtype)])[0]
+
+
+class _Axes:
+    """The roles of one operand's axes."""
+
+    def __init__(self, shape: Sequence[int], inner: Sequence[int], batch: Sequence[int]) -> None:
+        self.shape, self.inner, self.batch = shape, tuple(inner), tuple(batch)
+        self.free = tuple(axis for axis in range(len(shape)) if axis not in self.inner + self.batch)
+        self.is_inner_last = len(shape) - 1 not in self.free
+
+    def size(self, axes: Sequence[int]) -> int:
+        return math.prod(self.shape[axis] for axis in axes)
+
+    def matrices(self, x: Array) -> Array:
+        """With three axes, of which the last stays last."""
+        groups = (self.batch, self.free, self.inner) if self.is_inner_last else (self.batch, self.inner, self.free)
+        return lax.transpose(x, sum(groups, ())).reshape(*map(self.size, groups))
+
+
+def _as_matrices(bias: Array, shape: tuple[int, ...], sizes: Sequence[int]) -> Array:
+    batch, rows, _, columns = sizes
+    if bias.shape[-1:] == (bias.size,) == (columns,) == shape[-1:]:
+        return bias.reshape(1, 1, columns)
+    return jnp.broadcast_to(bias, shape).reshape(batch, rows, columns)
+
+
+def _multiply(form: choices.ProductForm, sizes: tuple[int, ...], transposed: Sequence[bool], *operands: Array) -> Array:
+    batch, rows, _, columns = sizes
+    dtype = operands[0].dtype
+    batches, heights, depths, widths = _cheapest_parts(form, sizes, transposed, cuts_inner=dtype == FLOAT32)
+
+    def pieces(*views: View) -> Iterator[Call]:
+        a, b = (x.permute(0, 2, 1) if is_transposed else x for x, is_transposed in zip(views, transposed))
+        *addends, out = views[2:]
+        for some, down, (term, inner), across in itertools.product(batches, heights, enumerate(depths), widths):
+            matrices = some.start if some.stop - some.start == 1 else some
+            x, y, target = a[matrices, down, inner], b[matrices, inner, across], out[term, matrices, down, across]
+            if form == "blas":
+                yield Call(aten.mm.out if len(x.shape) == 2 else aten.bmm.out, x, y, out=target)
+                continue
+            addend = [each.expand(batch, rows, columns)[matrices, down, across] for each in addends]
+            start = Call(aten.copy_.default, target, *addend) if addend else target
+            yield Call(torch.ops.torch_pjrt.onednn_product.default, _dense(x), _dense(y), start, bool(addend))
+
+    (terms,) = library.run(pieces, operands, [Spec((len(depths), batch, rows, columns), dtype)])
+    return functools.reduce(lax.add, jnp.unstack(terms))
+
+
+def _dense(x: View) -> View | Call:
+    """torch would make a matrix with gaps row-major, which for a column-major one is a slow transposition."""
+    return x if x.is_dense else Call(aten.clone.default, x)
+
+
+def _cheapest_parts(
+    form: choices.ProductForm, sizes: tuple[int, ...], transposed: Sequence[bool], cuts_inner: bool
+) -> list[list[slice]]:
+    """The parts of the batch, the rows, the inner axis and the columns, for which the largest piece ends soonest."""
+    a_is_transposed, b_is_transposed = transposed
+
+    def cost(parts: Sequence[Sequence[slice]]) -> float:
+        batch, rows, inner, columns = map(library.longest, parts)
+        _, cuts_rows, terms, cuts_columns = (len(each) - 1 for each in parts)
+        # Cutting an operand's last axis leaves gaps, and torch gives oneDNN a copy without them.
+        copies_a = form == "onednn" and rows > 1 and (cuts_rows if a_is_transposed else terms) > 0
+        copies_b = form == "onednn" and columns > 1 and (terms if b_is_transposed else cuts_columns) > 0
+        moved = rows * inner * (1 + 2 * copies_a) + inner * columns * (1 + 2 * copies_b)
+        return library.cost(2 * batch * rows * inner * columns, batch * (moved + rows * columns * (3 if terms else 1)))
+
+    count = library.piece_count(cost([[slice(0, size)] for size in sizes]))
+    grids = (grid for grid in library.grids(count, 4) if cuts_inner or grid[2] == 1)
+    return min((list(map(library.cut, sizes, grid, _MULTIPLES)) for grid in grids), key=cost)
