@@ -10,6 +10,7 @@ from torch_pjrt._compiler import registration as _compile_registration
 from torch_pjrt._compiler.explanations import explain
 from torch_pjrt._device import install as _install
 from torch_pjrt._device import module as _module
+from torch_pjrt._device.accelerator import use_as_accelerator
 from torch_pjrt._distributed import registration as _distributed_registration
 from torch_pjrt._kernels import opcheck as _opcheck
 from torch_pjrt._runtime import settings as _settings  # noqa: F401 (a bad variable fails the import)
@@ -50,6 +51,7 @@ __all__ = [
     "stablehlo",
     "sync",
     "to_jax",
+    "use_as_accelerator",
 ]
 
 _install.install()

@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from support import assert_matches_cpu
 
 import torch_pjrt
@@ -13,12 +12,9 @@ NOT_DENSE = {
     "sparse": [
         lambda x: x.to_sparse(),
         lambda x: x.to_sparse_csr(),
-        lambda x: torch.eye(2).to_sparse().to("xla"),
         lambda x: torch.eye(2).to_sparse_csr().to("xla"),
-        lambda x: torch.sparse_coo_tensor([[0]], [1.0], device="xla"),
-        lambda x: torch.zeros(2, layout=torch.sparse_coo, device="xla"),
-        lambda x: x + torch.eye(2).to_sparse(),
-        lambda x: F.embedding(x.long(), x.clone().requires_grad_(), sparse=True).sum().backward(),
+        lambda x: torch.eye(2).to_sparse().to("xla") @ x,
+        lambda x: torch.eye(2).to_sparse().to("xla") * x,
     ],
     "quantized": [
         lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.quint8),

@@ -29,11 +29,10 @@ _fallbacks = torch.library.Library("_", "IMPL")
 def install() -> None:
     for key, kind in _KINDS.items():
         _fallbacks.m.fallback(key, functools.partial(_refuse_layout, kind), False)
-        # torch's own kernel would leave a quantized tensor on the CPU without a word.
-        _kernels.m.impl(
-            "_to_copy", key, functools.partial(_refuse_layout, kind, torch.ops.aten._to_copy.default), False
-        )
-    _kernels.impl("_nested_tensor_from_tensor_list", lambda *_: _refuse("nested_tensor", "strided nested"), "XLA")
+        if key != _Key.SparseXLA:  # torch's own kernel would leave a quantized tensor on the CPU without a word
+            refuse_copy = functools.partial(_refuse_layout, kind, torch.ops.aten._to_copy.default)
+            _kernels.m.impl("_to_copy", key, refuse_copy, False)
+    _kernels.impl("_nested_tensor_from_tensor_list", lambda *_: refuse("nested_tensor", "strided nested"), "XLA")
     _kernels.impl("_lazy_clone", torch.clone, "XLA")  # torch's would share an address, and so every write
     for key in ("XLA", "AutogradXLA"):  # a composite op runs at whichever comes first
         _kernels.impl("_reshape_from_tensor", _reshape_from_tensor, key)
@@ -46,19 +45,20 @@ def install() -> None:
 def require_dense(op_name: str, tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         if tensor.is_quantized or tensor.is_nested:
-            _refuse(op_name, "quantized" if tensor.is_quantized else "strided nested")
+            refuse(op_name, "quantized" if tensor.is_quantized else "strided nested")
         if tensor.layout != torch.strided:
-            _refuse(op_name, "mkldnn" if tensor.is_mkldnn else "sparse")
+            refuse(op_name, "mkldnn" if tensor.is_mkldnn else "sparse")
 
 
-def _refuse(op_name: str, kind: str) -> NoReturn:
+def refuse(op_name: str, kind: str) -> NoReturn:
+    but = " beyond what sparse gradients need" * (kind == "sparse")
     raise NotImplementedError(
-        f"{op_name}: the xla device has no {kind} tensors. Keep them on the CPU, or use dense ones."
+        f"{op_name}: the xla device has no {kind} tensors{but}. Keep them on the CPU, or use dense ones."
     )
 
 
 def _refuse_layout(kind: str, overload: torch._ops.OpOverload, *_args: Any, **_kwargs: Any) -> NoReturn:
-    _refuse(overload.name(), kind)
+    refuse(overload.name(), kind)
 
 
 def _refuse_reader(op_name: str, *_args: Any, **_kwargs: Any) -> NoReturn:

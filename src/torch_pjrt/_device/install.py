@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from torch_pjrt._device import guards, module, patches, serialization
+from torch_pjrt._device import guards, module, patches, profiler, serialization, sparse
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._shim import native
 
@@ -20,6 +20,8 @@ def install() -> None:
     serialization.register()
     guards.install()
     patches.apply()
+    sparse.install()
+    profiler.install()
 
 
 def start() -> None:

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch.optim import optimizer as optimizers
 
-from torch_pjrt._device import dispatch, sharding
+from torch_pjrt._device import dispatch, sharding, sparse
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.handlers import handles
 from torch_pjrt._device.ops import transfer
@@ -199,6 +199,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
             updates.end_abandoned()
             if updates.running and updates.running[-1].frame is sys._getframe(1):
                 updates.end()
+        sparse.make_momentum_dense(optimizer)
         sharding.lay_out_state_like_parameters(optimizer)
         recorder.automatic_cut("optimizer.step() finished")
 

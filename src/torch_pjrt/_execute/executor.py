@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_pjrt._execute import placement, recovery, replay, scheduling
+from torch_pjrt._execute import placement, profiling, recovery, replay, scheduling
 from torch_pjrt._execute.jobs import Job
 from torch_pjrt._execute.programs import Program
 from torch_pjrt._execute.scheduling import Unfinished
@@ -214,6 +214,8 @@ def _launch(queue: Queue, job: Job, program: Program) -> None:
             raise torch.OutOfMemoryError(f"xla out of memory: it needs {needed >> 20} MiB more, which is not free.")
         placement.meet_peers(job, program.types)
         status = earlier.status if earlier else _constant_status(program.where, queue.failure is None)
+        if (collection := profiling.active) is not None:
+            collection.note_launch(job, program)
         with _profiled("torch_pjrt::execute"):
             flight = Flight(job, program, *program.launch(job, status))
     except Exception as error:
