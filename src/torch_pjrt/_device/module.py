@@ -1,5 +1,6 @@
 """`torch.xla`: what `torch.cuda` is to CUDA."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -74,7 +75,19 @@ def current_device() -> int:
 
 
 def set_device(device: _Device) -> None:
-    native.set_device(_index(device))
+    if not _is_local_rank(device):
+        native.set_device(_index(device))
+    elif native.device_count():
+        native.set_device(_index(device if native.device_count() > 1 else 0))  # a rank may see its own device only
+    else:  # scripts do this before init_process_group, which has to be what starts the device
+        from torch_pjrt._device.install import after_start
+
+        after_start.append(lambda: set_device(device))
+
+
+def _is_local_rank(device: _Device) -> bool:
+    rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID")
+    return rank is not None and isinstance(device, int | str | torch.device) and str(device) in (rank, f"xla:{rank}")
 
 
 class device:

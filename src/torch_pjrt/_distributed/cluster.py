@@ -52,14 +52,13 @@ def _join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         store.set("coordinator", f"{host} {_free_port(host)}")
     host, port = store.get("coordinator").decode().split()
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    shares_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1 and "JAX_LOCAL_DEVICE_IDS" not in os.environ
     # Its handler would keep SIGTERM, with which torchrun stops the ranks, from ending the process.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
         address,
         size,
         rank,
-        local_device_ids=[int(os.environ["LOCAL_RANK"])] if shares_host else None,  # concerns GPUs only
+        local_device_ids=_own_gpus(store, rank, size),
         cluster_detection_method="deactivate",
         initialization_timeout=max(1, round(timeout.total_seconds())),
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
@@ -69,6 +68,18 @@ def _join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
     _route_cpu_collectives(host, int(port))
     watchdog.start()
     atexit.register(_at_exit)
+
+
+def _own_gpus(store: dist.Store, rank: int, size: int) -> list[int] | None:
+    """Ranks that see the same GPUs take one each. Launchers differ in what they tell a rank, so the ranks compare."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    seen = f"{socket.gethostname()} {visible}"
+    store.set(f"sees-{rank}", seen)
+    if "JAX_LOCAL_DEVICE_IDS" in os.environ or (visible and "," not in visible):
+        return None
+    everyone = store.multi_get([f"sees-{each}" for each in range(size)])
+    sharing = [each for each, theirs in enumerate(everyone) if theirs.decode() == seen]
+    return [sharing.index(rank)] if len(sharing) > 1 else None
 
 
 def _master_host(store: Any) -> str:

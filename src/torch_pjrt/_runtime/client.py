@@ -16,7 +16,15 @@ from torch_pjrt._runtime.metrics import counts
 
 @functools.cache
 def devices() -> tuple[Any, ...]:
+    if os.environ.get("PJRT_DEVICE", "").upper() == "CPU":  # it keeps a program off the accelerator, as in torch_xla
+        prefer_platform("cpu")
     return tuple(jax.local_devices())
+
+
+def prefer_platform(name: str) -> None:
+    """Unless the user has told JAX which to take. On a TPU's host, importing JAX sets "tpu,cpu" by itself."""
+    if not os.environ.get("JAX_PLATFORMS") and jax.config.values["jax_platforms"] in (None, "", "tpu,cpu"):
+        jax.config.update("jax_platforms", name)
 
 
 @functools.cache

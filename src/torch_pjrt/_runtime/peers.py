@@ -3,6 +3,7 @@
 XLA pairs collectives by their order alone, so unlike programs would exchange the wrong data, or hang.
 """
 
+import functools
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from jax._src.distributed import global_state
 
 from torch_pjrt._runtime import watchdog
 
+_RANKS = "torch_pjrt/ranks"
 _rounds = Counter[tuple[int, ...]]()
 _broken: dict[tuple[int, ...], str] = {}  # processes that fell out of step once stay so
 
@@ -41,9 +43,20 @@ def _disagreement(processes: tuple[int, ...], mine: str) -> str | None:
     try:
         coordinator.key_value_set(f"{folder}/{jax.process_index()}", mine, allow_overwrite=True)
         with watchdog.waiting_for(processes):
-            coordinator.wait_at_barrier(folder, int(watchdog.patience_seconds * 1000), processes)
+            coordinator.wait_at_barrier(folder, int(watchdog.patience_seconds * 1000), _ranks_of(processes))
         entries = coordinator.key_value_dir_get(folder)
     except jax.errors.JaxRuntimeError:
         return f"one of them has died, or did not join in within {watchdog.patience_seconds:g} seconds"
     other = next((key.rpartition("/")[2] for key, theirs in entries if theirs != mine), None)
     return other and f"process {other} is doing something else than process {jax.process_index()}"
+
+
+@functools.cache
+def _ranks_of(processes: tuple[int, ...]) -> list[int]:
+    """The coordinator knows a process by its rank. On a TPU pod, its index follows from where its chips are."""
+    if len(processes) == jax.process_count():
+        return list(processes)
+    coordinator: Any = global_state.client
+    coordinator.key_value_set(f"{_RANKS}/{jax.process_index()}", str(global_state.process_id), allow_overwrite=True)
+    patience = int(watchdog.patience_seconds * 1000)
+    return [int(coordinator.blocking_key_value_get(f"{_RANKS}/{process}", patience)) for process in processes]

@@ -84,16 +84,15 @@ def start() -> list[Any]:
 
 @functools.cache
 def _start(rank: int, size: int) -> list[Any]:
-    import jax
-
     from torch_pjrt._distributed import cluster
+    from torch_pjrt._runtime import client
 
     for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):
         if os.environ.get(name, "0") != "0":
             warnings.warn(f"{name} has no effect. Use model.bfloat16(), or torch.autocast.", stacklevel=4)
     wanted = os.environ.get("PJRT_DEVICE", "").upper()
-    if wanted and not jax.config.values["jax_platforms"]:
-        jax.config.update("jax_platforms", wanted.lower())
+    if wanted:
+        client.prefer_platform(wanted.lower())
     timeout = dist.default_pg_timeout
     devices = cluster.connect(dist.PrefixStore("torch_xla", _store(timeout)), rank, size, timeout)
     if wanted and wanted != device_type_of(devices[rank]):
