@@ -27,7 +27,7 @@ def state(monkeypatch):
     """The first device's, with nothing compiled and no history."""
     from torch_pjrt._execute.state import DeviceState, state_of
 
-    for name in ("programs", "splits", "history", "stable_stretches"):
+    for name in ("programs", "splits", "history", "families", "stable_stretches"):
         monkeypatch.setattr(state_of(0), name, getattr(DeviceState(), name))
     return state_of(0)
 

@@ -13,6 +13,7 @@ LAYERS = [
     {"_cache", "_folders"},
     {"_shim", "_runtime"},
     {"_lowering"},
+    {"_padding"},
     {"_graph"},
     {"_passes"},
     {"_execute"},

@@ -22,8 +22,13 @@ def llama():
     return LlamaForCausalLM(config).eval()
 
 
+@pytest.fixture
+def no_padding(monkeypatch):
+    monkeypatch.setattr(settings, "pads", False)
+
+
 @pytest.mark.cpu_platform
-def test_new_shapes_are_replayed_until_they_have_recurred(auto_mode):
+def test_new_shapes_are_replayed_until_they_have_recurred(auto_mode, no_padding):
     def run(length):
         torch_pjrt.reset_metrics()
         assert torch.ones(length).to("xla").cumsum(0).neg()[-1].item() == -length
@@ -38,7 +43,7 @@ def test_new_shapes_are_replayed_until_they_have_recurred(auto_mode):
 
 
 @pytest.mark.cpu_platform
-def test_training_on_many_lengths_follows_the_compiled_run(auto_mode, monkeypatch):
+def test_training_on_many_lengths_follows_the_compiled_run(auto_mode, no_padding, monkeypatch):
     start = nn.Sequential(nn.Embedding(9, 8), nn.Dropout(0.2), nn.LayerNorm(8), nn.Linear(8, 9))
 
     def train():
@@ -58,7 +63,7 @@ def test_training_on_many_lengths_follows_the_compiled_run(auto_mode, monkeypatc
     torch.testing.assert_close(replayed, train())
 
 
-def test_a_bad_index_raises_when_replayed(auto_mode):
+def test_a_bad_index_raises_when_replayed(auto_mode, no_padding):
     table = torch.arange(5.0).to("xla")
     for length in range(1, 6):
         assert table.index_select(0, torch.arange(length).to("xla")).tolist() == list(range(length))
@@ -82,9 +87,9 @@ def test_generating_with_a_static_cache_compiles_the_model_at_most_three_times(l
     assert sum(size > max(sizes) / 2 for size in sizes) <= 3
 
 
-def test_a_loop_that_keeps_compiling_warns_once(state):
+def test_a_loop_that_keeps_compiling_warns_once(state, no_padding):
     with pytest.warns(
-        UserWarning, match=r"f32\[57\].* became .*f32\[58\].*test_changing_shapes.py.*Pad inputs"
+        UserWarning, match=r"f32\[57\].* became .*f32\[58\].*test_changing_shapes.py.*fixed sizes"
     ) as caught:
         for length in range(51, 62):
             torch.ones(length).to("xla").erf().cpu()

@@ -20,6 +20,7 @@ def main():
     parser.add_argument("--samples", type=int, default=suite.Selection.samples, help="for each job")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--as-if-large", action="store_true", help="plan calls as those on large tensors are")
+    parser.add_argument("--padded", action="store_true", help="bound the sizes of samples, and poison the padding")
     parser.add_argument("--jobs", "-j", type=int, default=1, help="how many worker processes")
     parser.add_argument("--results", type=Path, help="a file that keeps results; the jobs in it are not run again")
     parser.add_argument("--rerun", choices=["surprising", "all"], help="but run these of them again")
@@ -45,8 +46,12 @@ def main():
             is_listed = result.listed_in(suite.FAILURES + suite.FALLBACKS)
             note = " (expected.py lists something else)" if result.is_surprising and is_listed else ""
             print(f"{str(result)[:600]}{note}", flush=True)
+        if options.verbose and result.padding not in ("", "all", "some"):
+            print(f"{result.name} {result.check}-{result.dtype} was not bounded: {result.padding[:300]}", flush=True)
     surprises, seconds = sum(result.is_surprising for result in results), sum(result.cpu_seconds for result in results)
     print(f"{page.summary(results)}\n\n{len(results)} jobs, {surprises} surprising, {seconds:.0f} CPU-seconds")
+    if options.padded:
+        print(page.padding_summary(results))
     if options.write_docs:
         page.write(results, journal.read(options.results, replace(selection, as_if_large=True)))
     return int(not results or surprises > 0)

@@ -8,7 +8,7 @@ from opinfo.suite import Result
 
 def _settings(selection):
     """Those that a job's result depends on."""
-    return {"samples": selection.samples, "seed": selection.seed, "as_if_large": selection.as_if_large}
+    return {name: getattr(selection, name) for name in ("samples", "seed", "as_if_large", "padded")}
 
 
 def read(path, selection):

@@ -76,3 +76,14 @@ def write(results, as_if_large):
     }
     written = "".join(f"\n\n## {title}\n\n{text}" for title, text in sections.items() if text)
     PAGE.write_text(f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}{written}\n")
+
+
+def padding_summary(results):
+    """An entry is bounded if, in each of its runs, every graph that has a size of 2 or more was."""
+    outcomes = {}
+    for result in results:
+        if result.padding:
+            outcomes.setdefault(result.name, set()).add(result.padding)
+    bounded, wholly = (sum(each <= kinds for each in outcomes.values()) for kinds in ({"all", "some"}, {"all"}))
+    share = bounded / max(1, len(outcomes))
+    return f"{bounded} of {len(outcomes)} entries that run a program were bounded ({share:.1%}), {wholly} in every size"

@@ -39,6 +39,7 @@ class Selection:
     samples: int = 2
     seed: int = 0
     as_if_large: bool = False  # plan each call as those on large tensors are planned
+    padded: bool = False  # bound the sizes of each sample, and poison the padding
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Result:
     detail: str = ""  # the ops that fell back, or the error
     kind: str = "exact"  # or "random" or "uninitialized", where not all values can equal the CPU's
     cpu_seconds: float = 0.0
+    padding: str = ""  # if it was asked for: whether "all" or "some" sizes were bounded, or why not. "" if it has none.
 
     def __str__(self):
         return f"{self.name} {self.check}-{self.dtype}: {self.verdict} {self.detail}"

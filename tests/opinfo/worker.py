@@ -12,6 +12,7 @@ import zlib
 
 gc.set_threshold(100_000)  # by default, collections take a sixth of the time of importing and tracing
 
+import forced_padding  # noqa: E402
 import torch  # noqa: E402
 from opinfo import checks, database  # noqa: E402
 from opinfo.suite import RUNS, SECONDS_FOR_A_JOB, Selection  # noqa: E402
@@ -41,6 +42,8 @@ def main(selection):
     if selection.as_if_large:
         assert probe.LARGEST_DUMMY, "setting a name that the product does not read would test nothing"
         probe.LARGEST_DUMMY = 0
+    if selection.padded:
+        forced_padding.install(setattr)
     print(json.dumps(list(jobs(selection))), file=channel)
     for name, check, dtype in map(json.loads, sys.stdin):
         gc.freeze()  # or each collection walks through all the programs so far
@@ -48,6 +51,10 @@ def main(selection):
         start, entry = time.process_time(), database.entries()[name]
         verdict = checks.verdict(entry, check, getattr(torch, dtype), selection.samples, selection.seed)
         faulthandler.cancel_dump_traceback_later()
+        verdict["padding"] = min(
+            forced_padding.outcomes, key=lambda each: {"all": 2, "some": 1}.get(each, 0), default=""
+        )
+        forced_padding.outcomes.clear()
         print(json.dumps({**verdict, "cpu_seconds": round(time.process_time() - start, 3)}), file=channel)
 
 

@@ -20,6 +20,7 @@ from torch_pjrt._device.functions import ArrayFunction
 from torch_pjrt._graph.views import View
 from torch_pjrt._lowering.table import Lowering
 from torch_pjrt._record import capture, planner, recorder
+from torch_pjrt._runtime import settings
 from torch_pjrt._shim import native
 
 MOST_CAPTURES = 64  # for one graph with dynamic shapes
@@ -75,7 +76,8 @@ class _GraphRunner:
     def __call__(self, arguments: list[Any]) -> list[Any]:
         inputs = list(arguments)
         arguments.clear()
-        if not self.is_capturable or dispatch.overridden:
+        # A capture serves one shape, but ops can be padded.
+        if not self.is_capturable or dispatch.overridden or (settings.pads and not self.is_static):
             return self._op_by_op(inputs)
         shapes = None if self.is_static else tuple([_layout(value) for value in inputs])
         key = (shapes, planner.matmul_precision())
@@ -112,6 +114,7 @@ class _GraphRunner:
             draws=segment.draws,
             label="torch.compile graph",
             identity=segment.identity,
+            serves_any_size=False,
         )
         views = [planner.dense_like(result) for result in results]
         function = ArrayFunction(lambda *_: (lowering, views))

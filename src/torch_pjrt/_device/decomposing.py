@@ -50,7 +50,8 @@ def plan_decomposed(call: Call, functional: Operator | None) -> Plan:
             raise Unsupported("its decomposition gives other shapes or dtypes than the CPU")
         return results
 
-    return planner.plan_call(call, Lowering(lower, draws=segment.draws, identity=segment.identity), functional)
+    lowering = Lowering(lower, draws=segment.draws, identity=segment.identity, serves_any_size=False)
+    return planner.plan_call(call, lowering, functional)
 
 
 def _capture(operator: Operator, arguments: Any, device: int) -> capture.Segment:

@@ -47,7 +47,7 @@ def mark(tensor: torch.Tensor, mesh: Mesh, spec: Sequence[Axes]) -> None:
 
 def _move(value: Value | None, array_type: ArrayType) -> bool:
     """Give a finished value this type now, if that takes no program. The tape then looks the same in every step."""
-    if value is None or value.array is None:
+    if value is None or value.array is None or value.type.sizes is not None:
         return False
     if value.type is not array_type:
         if type(value.array) is np.ndarray:

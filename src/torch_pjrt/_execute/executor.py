@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_pjrt._execute import placement, profiling, recovery, replay, scheduling
-from torch_pjrt._execute.jobs import Job
+from torch_pjrt._execute import padding, placement, profiling, recovery, replay, scheduling
+from torch_pjrt._execute.jobs import Job, Padding
 from torch_pjrt._execute.programs import Program
 from torch_pjrt._execute.scheduling import Unfinished
 from torch_pjrt._execute.state import Flight, Queue
@@ -77,13 +77,14 @@ def _advance(queue: Queue) -> None:
         return _move_on(other, job.inputs)
     if queue.flights and _must_wait(queue, job):
         return _settle_oldest(queue)
+    if job.padding is not None and not _is_ready_padded(queue, job, job.padding):
+        return None
     if job.error is not None:
         return queue.replace(0, recovery.after_error(queue, job, job.error))
     if not job.is_part and len(state.queues) > 1:
         _inherit_failure(queue, job)
     try:
-        if not job.is_block:  # or the whole graph's were placed
-            placement.place_inputs(job)
+        waiting = [] if job.is_block else placement.place_inputs(job)  # a block's were, with its whole graph's
     except Exception as error:  # such as tensors on two different meshes
         job.error = error
         return None
@@ -91,9 +92,14 @@ def _advance(queue: Queue) -> None:
     if queue.failure is not None or POISONED in key.types:
         if queue.flights:
             return _settle_oldest(queue)
+        if job.padding is not None:
+            return queue.replace(0, [padding.exact(job)])
         if (rest := recovery.without_victims(queue, job)) is not None:
             return queue.replace(0, rest)
     way = scheduling.schedule(state, job, key)
+    if isinstance(way, Job):
+        return queue.replace(0, [way])
+    placement.keep_uploads(job, waiting)
     if isinstance(way, list):
         return queue.replace(0, way)
     if isinstance(way, str):
@@ -101,6 +107,23 @@ def _advance(queue: Queue) -> None:
     if isinstance(way, Unfinished):
         return _wait_for_compiler(queue, way.program)
     return _launch(queue, job, way)
+
+
+def _is_ready_padded(queue: Queue, job: Job, padded: Padding) -> bool:
+    """If not, take one step towards that, or go back to the exact shapes."""
+    misfits = [job.inputs[index] for index in padded.misfits]
+    if job.error is not None or padded.is_given_up or any(value.type is POISONED for value in misfits):
+        queue.replace(0, [padding.exact(job)])
+    elif misfits and any(not set(misfits).isdisjoint(flight.job.outputs) for flight in queue.flights):
+        _settle_oldest(queue)
+    elif misfits:
+        try:
+            padding.pad_inputs(job)
+        except Exception as error:  # such as a lack of memory
+            job.error = error
+    else:
+        return True
+    return False
 
 
 def _must_wait(queue: Queue, job: Job) -> bool:
@@ -171,6 +194,8 @@ def _look_ahead(queue: Queue) -> list[futures.Future[None]]:
     """Start on the programs of the blocks that follow, so that they compile side by side. Return what holds that up."""
     place = 0
     while place < len(queue.jobs) and (job := queue.jobs[place]).is_block and queue.failure is None:
+        if job.padding is not None and job.padding.is_given_up:
+            break
         if job.has_output_types:
             place += 1
             continue
@@ -199,6 +224,9 @@ def _launch(queue: Queue, job: Job, program: Program) -> None:
     except Exception as error:
         job.error = error
         key = job.key()
+        if job.padding is not None:
+            state.programs.pop(key, None)
+            return
         is_one_op = len(job.graph.nodes) == 1
         if not (is_one_op and (recovery.is_out_of_memory(error) or recovery.is_refusal(error))):
             state.programs.pop(key, None)
@@ -226,6 +254,7 @@ def _launch(queue: Queue, job: Job, program: Program) -> None:
     if not program.interface.calls_python:  # or it may raise, and be run again in parts
         native.stop_reading(job.inputs)
     counts.executions += 1
+    counts.padded_runs += job.padding is not None
     state.history.note_run(job.graph)
     live, peak = native.usage(job.device)
     native.set_peak(job.device, max(peak, live + job.carried_bytes + program.needs.temporary))

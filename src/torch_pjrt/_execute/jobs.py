@@ -3,13 +3,15 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch_pjrt._execute.values import Value
-from torch_pjrt._graph.array_types import InputTypes
+from torch_pjrt._graph.array_types import ArrayType, InputTypes
+from torch_pjrt._graph.formulas import Shape, shape_at
 from torch_pjrt._graph.graph import Graph
 from torch_pjrt._passes.differences import Key
+from torch_pjrt._passes.families import Bucket
 from torch_pjrt._passes.numbers import picker
 from torch_pjrt._passes.parts import Part
 from torch_pjrt._runtime.options import Options
@@ -17,6 +19,26 @@ from torch_pjrt._runtime.source import Line
 from torch_pjrt._shim import native
 
 _type_of = operator.attrgetter("type")
+
+
+@dataclass(eq=False, slots=True)
+class Padding:
+    """What a padded job shares with its parts."""
+
+    bucket: Bucket
+    variables: tuple[int, ...]
+    exact_graph: Graph
+    misfits: list[int]  # the inputs that are yet to be padded to the bucket's bounds
+    is_given_up: bool = False
+    output_types: dict[tuple[ArrayType, Shape], ArrayType] = field(default_factory=dict)
+
+    def mark_outputs(self, job: "Job") -> None:
+        """Give each that is padded its true sizes."""
+        for place, shape in job.graph.padded_outputs:
+            value = job.outputs[place]
+            if (known := self.output_types.get((value.type, shape))) is None:
+                known = self.output_types[value.type, shape] = value.type.holding(shape_at(shape, self.variables))
+            value.type = known
 
 
 @dataclass(eq=False, slots=True)
@@ -42,10 +64,18 @@ class Job:
     carried_bytes: int = 0
     has_output_types: bool = False  # they are known before its launch, once its program has been traced
     error: Exception | None = None
+    padding: Padding | None = None
+    stays_exact: bool = False
 
     @property
     def types(self) -> InputTypes:
-        return tuple(map(_type_of, self.inputs))
+        if self.padding is None:
+            return tuple(map(_type_of, self.inputs))
+        types = list(map(_type_of, self.inputs))
+        for index in self.graph.padded_inputs:
+            if (each := types[index]) is not None:
+                types[index] = each.whole or each
+        return tuple(types)
 
     def key(self) -> Key:
         return Key(self.graph, self.types, self.options)
@@ -105,6 +135,8 @@ class Split:
                     is_part=True,
                     is_block=self.are_blocks,
                     varying=varying,
+                    padding=job.padding,
+                    stays_exact=job.stays_exact,
                     carried_bytes=job.carried_bytes + part.carried_bytes,
                 )
             )

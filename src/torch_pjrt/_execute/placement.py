@@ -22,14 +22,19 @@ from torch_pjrt._runtime import client, peers
 _array_of = operator.attrgetter("array")
 
 
-def place_inputs(job: Job) -> None:
-    """Move uploads that will be used again onto the device. The others go with the call."""
+def place_inputs(job: Job) -> list[int]:
+    """Return those that are uploads, and still wait on the host."""
     holders = list(map(type, map(_array_of, job.inputs)))
     waiting = [index for index, holder in enumerate(holders) if holder is np.ndarray] if np.ndarray in holders else []
-    if untyped := {~index for index in waiting if job.inputs[index].array.dtype == np.uint8}:
+    if job.padding is None and (untyped := {~i for i in waiting if job.inputs[i].array.dtype == np.uint8}):
         _retype_bytes(job, untyped)
     if ArrayType.any_on_mesh and (shardings := mesh_shardings(job.graph, job.types)):
         _replicate_strays(job, shardings)
+    return waiting
+
+
+def keep_uploads(job: Job, waiting: Sequence[int]) -> None:
+    """Move those that will be used again onto the device. The others go with the call."""
     for index in waiting:
         value = job.inputs[index]
         if index not in job.spent and type(value.array) is np.ndarray:
@@ -73,7 +78,7 @@ def output_shardings(graph: Graph, types: InputTypes, device: int, outputs: Sequ
 def move(value: Value, sharding: Sharding) -> None:
     """Lay the value out anew. It is the same value still, so a failure that is yet to be found will reach it."""
     array = client.put(value.array, sharding)
-    value.array, value.type = array, ArrayType.of(array, sharding)
+    value.array, value.type = array, ArrayType.of(array, sharding).holding(value.type.sizes)
 
 
 def _replicated(shardings: Sequence[Any]) -> NamedSharding:
@@ -95,7 +100,7 @@ def _replicate_strays(job: Job, shardings: Sequence[Any]) -> None:
     devices = client.devices_of(replicated)
     for value in job.inputs:
         if type(value.array) is np.ndarray:
-            value.type = ArrayType.of(value.array, replicated)
+            value.type = ArrayType.of(value.array, replicated).holding(value.type.sizes)
         elif value.array is not None and not (value.type.on_mesh and client.devices_of(value.type.sharding) == devices):
             move(value, replicated)
 
@@ -109,7 +114,8 @@ def _retype_bytes(job: Job, sources: set[int]) -> None:
             if source in sources:
                 sources.remove(source)
                 value, view = job.inputs[~source], operand.view
-                if view.storage_nbytes % view.dtype.itemsize == 0 and view.array_dtype != np.bool_:
+                is_typable = view.storage_nbytes % view.dtype.itemsize == 0 and view.array_dtype != np.bool_
+                if is_typable and value.type.sizes is None:
                     typed = value.array.reshape(-1).view(view.array_dtype)
                     value.array = typed.reshape(view.memory_shape) if view.is_whole else typed
                     value.type = ArrayType.of(value.array, value.type.sharding)

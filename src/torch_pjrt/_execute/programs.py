@@ -87,6 +87,8 @@ class Program:
         for value, array, array_type in zip(self.pick_results(job.outputs), results, self.result_types):
             value.array = array
             value.type = array_type
+        if job.padding is not None:
+            job.padding.mark_outputs(job)
         return results[count], results[-1]
 
     def _call(self, arguments: list[Any]) -> list[Array]:
@@ -105,7 +107,9 @@ class Program:
     def _description(self, name: str | None) -> str | None:
         if not all(plan.is_portable for plan in self.graph.plans):
             return None
-        types = [each and (each.shape, each.dtype.name, each.on_mesh and each.sharding) for each in self.types]
+        types = [
+            each and (each.shape, each.sizes, each.dtype.name, each.on_mesh and each.sharding) for each in self.types
+        ]
         meshes = [
             (each, [d.id for d in client.devices_of(each)]) for each in placement.mesh_shardings(self.graph, self.types)
         ]
@@ -183,6 +187,9 @@ class Program:
 
     def _evaluate(self, tracing: Tracing, arguments: Sequence[Array], line_of: Callable[[int], Line]) -> list[Cell]:
         arrays = dict(zip(self._passed, arguments))
+        for index, each in enumerate(self.types):
+            if each is not None and each.sizes is not None:
+                arrays[index] = arrays[index][tuple(map(slice, each.sizes))]
         inputs = [Cell(arrays.get(index), origin=index) for index in range(len(self.types))]
         known = dict(self.numbers.constants)
         for (_, slots), vector in zip(self.numbers.vectors, arguments[len(self._passed) :]):

@@ -15,6 +15,7 @@ from torch_pjrt._execute.values import Failure, Value, poison
 from torch_pjrt._graph.array_types import POISONED
 from torch_pjrt._graph.graph import UPDATE
 from torch_pjrt._lowering.context import PASSED, Unsupported
+from torch_pjrt._padding import expressions
 from torch_pjrt._passes import parts
 from torch_pjrt._passes.failures import Damage, damage_from
 from torch_pjrt._runtime import source
@@ -55,6 +56,8 @@ def apply_outcome(queue: Queue, flight: Flight) -> None:
         for index in np.flatnonzero(codes != PASSED).tolist():
             position, name, check = interface.checks[index]
             message = f"{name}: {check.describe(int(codes[index]))}, at {source.describe(job.line(position))}"
+            if job.padding is not None:
+                message = expressions.with_true_sizes(message, job.padding.variables)
             failures[index] = Failure(check.error_type, message)
             queue.fail(failures[index], job.start + job.places[position])
     if earlier is not None:

@@ -13,7 +13,7 @@ import torch
 
 from torch_pjrt._execute import host
 from torch_pjrt._execute.jobs import Job
-from torch_pjrt._execute.values import Value
+from torch_pjrt._execute.values import Value, on_host
 from torch_pjrt._graph.arguments import Constant, Number, Operand, leaves, map_leaves
 from torch_pjrt._graph.array_types import ArrayType
 from torch_pjrt._graph.plans import Fence, ForeachPlan, OpPlan, Plan
@@ -135,7 +135,8 @@ def _as_planned(result: torch.Tensor, view: View) -> _Storage:
 def _from_value(value: Value) -> _Storage | None:
     if value.array is None:
         return None
-    return _Storage(host.bytes_of(value.array).view(dtypes.to_torch(value.type.dtype)), None, value.type.shape)
+    array = on_host(value)
+    return _Storage(host.bytes_of(array).view(dtypes.to_torch(value.type.dtype)), None, array.shape)
 
 
 def _to_array(storage: _Storage | None) -> np.ndarray | None:

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch_pjrt._execute import placement, replay
+from torch_pjrt._execute import padding, placement, replay
 from torch_pjrt._execute.jobs import Job, Split
 from torch_pjrt._execute.programs import Program
 from torch_pjrt._execute.state import DeviceState
 from torch_pjrt._passes import blocks, differences, failures, numbers, parts
 from torch_pjrt._passes.differences import Key
+from torch_pjrt._passes.families import Family
 from torch_pjrt._runtime import client, events, settings, source
 
 RUNS_BEFORE_JOINING = 128
@@ -22,8 +23,8 @@ class Unfinished(NamedTuple):
     program: Program
 
 
-def schedule(state: DeviceState, job: Job, key: Key) -> Program | Unfinished | list[Job] | str:
-    """The job's program; or the jobs that take its place; or why it is to be replayed."""
+def schedule(state: DeviceState, job: Job, key: Key) -> Program | Unfinished | Job | list[Job] | str:
+    """The job's program; or its padded form; or the parts that take its place; or why it is to be replayed."""
     if (program := state.programs.find(key)) is not None:
         is_built = program.built.done()
         if not program.has_interface or program.serves(job):
@@ -37,10 +38,20 @@ def schedule(state: DeviceState, job: Job, key: Key) -> Program | Unfinished | l
     # Processes that share a mesh must all run one program, whatever else each has seen.
     meshes = placement.mesh_shardings(job.graph, key.types)
     is_free = job.name is None and all(sharding.is_fully_addressable for sharding in meshes)
-    if is_free and not job.is_block and (cheaper := _without_compiling(state, job)):
+    family = state.families.of(job.graph) if padding.may_pad(job) else None
+    if family is not None and (padded := padding.in_known_bucket(family, job)):
+        return padded
+    if family is not None and (apart := padding.with_foreach_apart(family, job)):
+        return apart
+    may_shun = is_free and not job.is_block and job.padding is None
+    if may_shun and (stretches := _stable_apart(state, job)):
+        return stretches
+    if may_shun and (cheaper := _replayed(state, job, may_pad=family is not None and family.refusal is None)):
         return cheaper
-    if not job.is_block:
-        _warn_of_changing_shapes(state, job)
+    if family is not None and not job.stays_exact and (padded := padding.in_new_bucket(state, family, job)):
+        return padded
+    if not job.is_block and job.padding is None:
+        _warn_of_changing_shapes(state, job, family)
     if is_free and not meshes and (split := _into_blocks(job, key)):
         return state.splits.put((key, True), split).jobs_for(job)
     if events.listeners:
@@ -64,19 +75,25 @@ def _is_joined(state: DeviceState, job: Job, key: Key, split: Split) -> bool:
     return True
 
 
-def _without_compiling(state: DeviceState, job: Job) -> list[Job] | str | None:
+def _stable_apart(state: DeviceState, job: Job) -> list[Job] | None:
+    if job.is_part or job.stays_exact or not (found := state.stable_stretches.split(job.graph, job.numbers)):
+        return None
+    events.report("cut", "a part of the graph keeps changing, and is run apart from the rest", job.line(-1))
+    split = Split(job.graph, [part for part, _ in found])
+    split.varying = [varying for _, varying in found]
+    return split.jobs_for(job)
+
+
+def _replayed(state: DeviceState, job: Job, may_pad: bool) -> list[Job] | str | None:
     graph = job.graph
-    if not job.is_part and (found := state.stable_stretches.split(graph, job.numbers)):
-        events.report("cut", "a part of the graph keeps changing, and is run apart from the rest", job.line(-1))
-        split = Split(graph, [part for part, _ in found])
-        split.varying = [varying for _, varying in found]
-        return split.jobs_for(job)
     if settings.mode != "auto" or client.platform() != "cpu" or job.options or job.replay_failed:
+        return None
+    if job.stays_exact or padding.is_preparing():
         return None
     served = list(map(replay.serves, graph.plans))
     if not (any(served) and replay.can_read(job)):
         return None
-    reason = job.reason_to_replay or state.history.reason_to_replay(graph)
+    reason = job.reason_to_replay or state.history.reason_to_replay(graph, may_pad)
     if reason is None or all(served):
         return reason
     edges = [position for position in range(1, len(served)) if served[position] != served[position - 1]]
@@ -111,23 +128,25 @@ def _varying_between(found: Sequence[parts.Part], job: Job) -> list[frozenset[in
 
 
 def _explain_compile(state: DeviceState, job: Job, key: Key) -> None:
-    if not job.is_block and (change := differences.from_nearest(key, state.programs)):
+    if not job.is_block and job.padding is None and (change := differences.from_nearest(key, state.programs)):
         events.report("recompile", change[0], job.line(change[1]))
     else:
         events.report("compile", describe(job))
 
 
 def describe(job: Job) -> str:
-    what = f"a {'block' if job.is_block else 'new graph'} of {len(job.graph.nodes)} ops"
+    kind = "block" if job.is_block else "new graph" if job.padding is None else "padded graph"
+    what = f"a {kind} of {len(job.graph.nodes)} ops"
     return f"{what} in {job.name}" if job.name else what
 
 
-def _warn_of_changing_shapes(state: DeviceState, job: Job) -> None:
-    if settings.mode != "eager" and (noted := state.history.note_compile(job.graph)):
+def _warn_of_changing_shapes(state: DeviceState, job: Job, family: Family | None) -> None:
+    if settings.mode != "eager" and not job.stays_exact and (noted := state.history.note_compile(job.graph)):
+        why = f" They cannot be padded: {family.refusal}." if family is not None and family.refusal else ""
         cause, position = differences.between_nodes(noted[0].nodes, job.graph.nodes)
         warnings.warn(
             f"torch_pjrt has compiled the same ops for {noted[1]} different shapes or settings. The last "
-            f"time, {cause}, at {source.describe(job.line(position))}. Pad inputs to a few fixed sizes, or use a "
-            "static KV cache. `with torch_pjrt.explain():` shows the cause of each compile.",
+            f"time, {cause}, at {source.describe(job.line(position))}.{why} A few fixed sizes would compile less. "
+            "`with torch_pjrt.explain():` shows the cause of each compile.",
             stacklevel=2,
         )

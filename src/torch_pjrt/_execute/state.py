@@ -10,6 +10,7 @@ from torch_pjrt._execute.programs import Program
 from torch_pjrt._execute.values import Failure
 from torch_pjrt._graph.graph import Graph
 from torch_pjrt._passes.differences import Key
+from torch_pjrt._passes.families import Families
 from torch_pjrt._passes.history import History
 from torch_pjrt._passes.stable_stretches import StableStretches
 from torch_pjrt._runtime.progress import Progress
@@ -60,6 +61,7 @@ class DeviceState:
         self.programs = Cache[Key, Program](MOST_PROGRAMS)
         self.splits = Cache[tuple[Key, bool], Split](MOST_PROGRAMS)  # the flag tells a region's graph from another
         self.history = History()
+        self.families = Families()
         self.stable_stretches = StableStretches()
 
 

@@ -28,14 +28,14 @@ def read(view: View, storage: Array | None, offset: Offset = 0) -> Array:
     value = lax.transpose(lax.reshape(elements, view.memory_shape), np.argsort(view.order).tolist())
     if value.shape != view.sizes:
         value = lax.broadcast_in_dim(value, view.sizes, range(value.ndim))
-    return _flip_signs(view, value)
+    return flip_signs(view, value)
 
 
 def write(view: View, storage: Array | None, value: Array, offset: Offset = 0) -> Array | None:
     """The storage's new array. It keeps the old one's shape, so that XLA can reuse the buffer."""
     if view.numel == 0:
         return storage
-    value = lax.transpose(_flip_signs(view, value), view.order)
+    value = lax.transpose(flip_signs(view, value), view.order)
     if value.shape != view.memory_shape:
         value = lax.slice(value, [0] * value.ndim, view.memory_shape)
     if view.is_whole:
@@ -49,7 +49,7 @@ def write(view: View, storage: Array | None, value: Array, offset: Offset = 0) -
     return elements
 
 
-def _flip_signs(view: View, value: Array) -> Array:
+def flip_signs(view: View, value: Array) -> Array:
     value = lax.conj(value) if view.conj else value
     return lax.neg(value) if view.neg else value
 

@@ -179,7 +179,7 @@ def try_out(plan: OpPlan, numbers: Sequence[Any]) -> bool:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Computed:
+class Computed:
     results: list[Array]
     codes: list[Array]
     checks: tuple[Check, ...] = field(metadata={"static": True})
@@ -191,8 +191,10 @@ def _jitted(plan: OpPlan) -> Any:
         signature, name, shown = plan.signature, plan.name, str(plan)
         written = [plan.operands[position].view.array_dtype for position in plan.written]
 
-        def compute(*arguments: Any) -> _Computed:
-            return _lower(signature, written, shown, *arguments)
+        def compute(constants: Sequence[tuple[int, Constant]], arrays: list[Array], scalars: list[Any]) -> Computed:
+            given = dict(constants)
+            numbers = [given[index].value if index in given else each for index, each in enumerate(scalars)]
+            return lower(signature, written, shown, arrays, numbers)
 
         compute.__name__ = re.sub(r"\W", "_", name.removeprefix("aten::"))
         plan.jitted = jax.jit(compute, static_argnums=0)
@@ -216,17 +218,15 @@ def _arguments(plan: OpPlan, arrays: Sequence[Any], numbers: Sequence[Any]) -> t
     return tuple(constants), arrays, scalars
 
 
-def _lower(
+def lower(
     signature: Signature,
     written: Sequence[np.dtype],
     shown: str,
-    constants: tuple[tuple[int, Constant], ...],
-    arrays: list[Array],
-    scalars: list[Any],
-) -> _Computed:
-    scalars = list(scalars)
-    for index, constant in constants:
-        scalars[index] = constant.value
+    arrays: Sequence[Any],
+    scalars: Sequence[Any],
+    restate: Callable[[Array, Spec], Array] = lambda result, _: result,
+) -> Computed:
+    """Call an op's lowering, and check its results."""
 
     def fill(leaf: Operand | Number | Constant) -> Any:
         if isinstance(leaf, Operand):
@@ -240,10 +240,11 @@ def _lower(
     specs = signature.results
     if len(results) != len(specs):
         raise TypeError(f"the lowering of {shown} gave {len(results)} results, but torch gives {len(specs)}")
+    results = [r if r is None or spec is None else restate(r, spec) for r, spec in zip(results, specs)]
     for index, (result, spec) in enumerate(zip(results, specs)):
         found = None if result is None else Spec(result.shape, result.dtype)
         if spec is not None and found != spec:
             raise TypeError(f"the lowering of {shown} gave {found} as result {index}, but torch gives {spec}")
     results = [result for result, spec in zip(results, specs) if spec is not None]
     results[: len(written)] = map(dtypes.convert, results, written)
-    return _Computed(results, op.codes, tuple(op.checks))
+    return Computed(results, op.codes, tuple(op.checks))

@@ -1,9 +1,14 @@
 """What storages hold. A storage is a mutable cell; the value in it never changes."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
+
 from torch_pjrt._graph.array_types import POISONED, ArrayType
+from torch_pjrt._runtime import client
 from torch_pjrt._shim import native
 
 Value = native.Value
@@ -29,6 +34,25 @@ def value_with(array: Any, sharding: Any = None, pinned: bool = False) -> Value:
     value = Value()
     value.array, value.type, value.pinned = array, ArrayType.of(array, sharding), pinned
     return value
+
+
+def blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Zeros, aligned as torch does it, so that the CPU platform can use them where they are."""
+    zeros = torch.zeros(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cpu")
+    return zeros.numpy().view(dtype).reshape(shape)
+
+
+def on_host(value: Value) -> np.ndarray:
+    """Its array, without any padding."""
+    array, sizes = client.to_host(value.array), value.type.sizes
+    return array if sizes is None else array[tuple(map(slice, sizes))]
+
+
+def without_padding(value: Value) -> Value:
+    """It is trimmed on the host. On the device, each size would compile."""
+    if value.array is None or value.type.sizes is None:
+        return value
+    return value_with(client.put(on_host(value).copy(), value.type.sharding))
 
 
 def poison(value: Value, failure: Failure) -> Value:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from torch_pjrt._graph.formulas import Shape
 from torch_pjrt._graph.plans import ForeachPlan, Plan, Slot, digest_of
 
 # When a node was recorded. The writes of an update are made only if nothing before it has failed.
@@ -118,6 +119,18 @@ class Graph:
         return tuple(
             ~origin for output in self.outputs if (origin := self.origins.get(output, 0)) < 0 and origin in changed
         )
+
+    @cached_property
+    def padded_inputs(self) -> tuple[int, ...]:
+        """Those that it takes as they are, padding and all."""
+        read = (sources[position] for plan, sources, _ in self.nodes for position in plan.padded_operands)
+        return tuple({~source for source in read if source < 0})
+
+    @cached_property
+    def padded_outputs(self) -> tuple[tuple[int, Shape], ...]:
+        """Their places among its outputs, with the true shapes of their arrays."""
+        shapes = {step.outputs[place]: shape for step in self.steps() for place, shape in step.plan.padded_outputs}
+        return tuple([(place, shapes[output]) for place, output in enumerate(self.outputs) if output in shapes])
 
     def __str__(self) -> str:
         def names(sources: Iterable[int]) -> str:

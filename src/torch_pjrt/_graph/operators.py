@@ -8,6 +8,8 @@ import torch
 
 from torch_pjrt._shim import native
 
+_SIZES = frozenset(["size", "output_size", "steps", "window_length"])  # which some schemas call plain ints
+
 
 class Operator:
     def __init__(self, schema: torch.FunctionSchema) -> None:
@@ -28,6 +30,16 @@ class Operator:
     def written(self) -> tuple[int, ...]:
         """The positions of the arguments that the schema marks as written."""
         return tuple(i for i, a in enumerate(self.arguments) if a.alias_info is not None and a.alias_info.is_write)
+
+    @functools.cached_property
+    def size_positions(self) -> frozenset[int]:
+        """Those of the integers that can be sizes, and not dimensions or settings."""
+        types = [str(argument.real_type) for argument in self.arguments]  # type: ignore[attr-defined]
+        return frozenset(i for i, name in enumerate(self.argument_names) if "SymInt" in types[i] or name in _SIZES)
+
+    @functools.cached_property
+    def weight_positions(self) -> frozenset[int]:
+        return frozenset(i for i, name in enumerate(self.argument_names) if name in ("weight", "bias"))
 
     @functools.cached_property
     def outs(self) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from jax import lax
 
 from torch_pjrt._graph.arguments import Constant, Number, Operand, leaves
 from torch_pjrt._graph.array_types import ArrayType
+from torch_pjrt._graph.formulas import Shape
 from torch_pjrt._graph.operators import Operator
 from torch_pjrt._graph.views import View
 from torch_pjrt._lowering.context import Spec
@@ -45,6 +46,9 @@ class Plan:
     work: int = 0  # the elements that it reads and writes
     returns: tuple[Any, ...] = ()  # of the op: each an argument's position, None, a View or a tuple of Views
     is_portable: bool = True  # whether its digest says all that it computes, so that it can name a file
+    padded_operands: tuple[int, ...] = ()
+    padded_outputs: tuple[tuple[int, Shape], ...] = ()  # with the true shapes of their arrays
+    outlined: Any = None  # see outlines.py
 
     @functools.cached_property
     def digest(self) -> str:
@@ -118,7 +122,7 @@ class OpPlan(Plan):
     """One lowered op. `identity` names its lowering in every process, if anything does."""
 
     def __init__(self, signature: Signature, identity: str | None) -> None:
-        self.signature, self._identity = signature, identity
+        self.signature, self.identity = signature, identity
         self.operands: list[Operand] = [leaf for leaf in leaves(signature.template) if isinstance(leaf, Operand)]
         self.jitted: Any = None  # its lowering, once that has been traced
         views = [operand.view for operand in self.operands]
@@ -141,7 +145,7 @@ class OpPlan(Plan):
         # A function's token, like a device's index, is one process's own.
         template = self.signature.template[self.signature.operator.namespace == "torch_pjrt" :]
         own = {"template": re.sub(r", index=\d+\)", ")", repr(template)), "device": None}
-        return described | own | {"operator": self.name, "lowering": self._identity}
+        return described | own | {"operator": self.name, "lowering": self.identity}
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(map(_shown, self.signature.template))})"

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 
 def axes_of(x: Array, dims: int | Sequence[int] | None) -> tuple[int, ...]:
@@ -17,6 +18,12 @@ def along(x: Array, dim: int) -> tuple[Array, int]:
     """`x` with at least one dimension, and `dim` counted from the front."""
     x = jnp.atleast_1d(x)
     return x, dim % x.ndim
+
+
+def positions(shape: Sequence[int]) -> list[Array]:
+    """Each element's index along each dimension, shaped to broadcast. `jnp.indices` needs fixed sizes."""
+    lone = [[size if other == dim else 1 for other in range(len(shape))] for dim, size in enumerate(shape)]
+    return [lax.broadcasted_iota(np.int32, each, dim) for dim, each in enumerate(lone)]
 
 
 def per_channel(values: Array, ndim: int) -> Array:

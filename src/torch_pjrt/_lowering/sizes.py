@@ -10,6 +10,7 @@ from typing import Any
 
 from jax import Array, export
 from jax.extend.core import Primitive
+from jax.interpreters import ad
 
 upper_bound: ContextVar[Callable[[Any], int]] = ContextVar("upper_bound")  # set while a bounded op is traced
 
@@ -17,6 +18,9 @@ to_bounds_p = Primitive("to_bounds")
 to_bounds_p.def_abstract_eval(lambda x, shape, fill: x.update(shape=shape))
 from_bounds_p = Primitive("from_bounds")
 from_bounds_p.def_abstract_eval(lambda x, shape: x.update(shape=shape))
+extended_p = Primitive("extended")  # with zeros at the end of each axis
+extended_p.def_abstract_eval(lambda x, shape: x.update(shape=shape))
+ad.deflinear2(from_bounds_p, lambda gradient, x, shape: [extended_p.bind(gradient, shape=x.aval.shape)])
 
 
 def varies(*sizes: Any) -> bool:

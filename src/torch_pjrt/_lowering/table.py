@@ -37,6 +37,8 @@ class Lowering:
     label: str | None = None
     # For one that is not in the table: a name that means this very computation in every process.
     identity: str | None = None
+    # If not, it was made for one signature, and cannot be traced with other sizes.
+    serves_any_size: bool = True
 
 
 lowerings: dict[str, Lowering] = {}

@@ -31,13 +31,15 @@ class History:
         self._has_warned = False
         self.is_replaying = False  # whether the last graph without a program was replayed
 
-    def reason_to_replay(self, graph: Graph) -> str | None:
+    def reason_to_replay(self, graph: Graph, may_pad: bool = False) -> str | None:
         """For a graph that has no program: why compiling one is unlikely to pay, if it is."""
         family, shapes, reason = self._family_of(graph), _shapes_of(graph), None
-        if len(family.compiled) >= SHAPES_BEFORE_REPLAY and shapes not in family.compiled:
+        if not may_pad and len(family.compiled) >= SHAPES_BEFORE_REPLAY and shapes not in family.compiled:
             family.was_replayed, reason = True, "their shapes keep changing"
         elif len(self._one_offs) >= ONE_OFFS_BEFORE_REPLAY and _is_small(graph):
             reason = "small graphs like theirs have seldom come back"
+        if may_pad:  # one padded program would serve these ops in any shapes
+            shapes = id(family)
         self.is_replaying = (
             reason is not None and self._replays.put(shapes, self._replays.get(shapes, 0) + 1) <= REPLAYS_BEFORE_COMPILE
         )
@@ -48,7 +50,7 @@ class History:
         family = self._family_of(graph)
         previous, family.latest = family.latest, graph
         family.compiled.put(_shapes_of(graph), True)
-        if _is_small(graph) and _shapes_of(graph) not in self._replays:
+        if _is_small(graph) and self._replays.keys().isdisjoint([_shapes_of(graph), id(family)]):
             self._one_offs.put(graph, 0)
         if len(family.compiled) < SHAPES_BEFORE_WARNING or family.was_replayed or self._has_warned:
             return None

@@ -10,7 +10,7 @@ from jax import Array
 
 from torch_pjrt._execute import executor, strided
 from torch_pjrt._execute.tracing import Cell, Tracing
-from torch_pjrt._execute.values import Value
+from torch_pjrt._execute.values import Value, without_padding
 from torch_pjrt._graph.array_types import POISONED
 from torch_pjrt._graph.graph import FORWARD, Graph
 from torch_pjrt._graph.plans import digest_of
@@ -160,4 +160,4 @@ def _arrays_of(values: Sequence[Value], device: int) -> list[Any]:
             executor.wait_for(queue, value, for_checks=False)
             if value.type is POISONED:
                 raise value.failure.exception()
-        return [value.array for value in values]
+        return [without_padding(value).array for value in values]

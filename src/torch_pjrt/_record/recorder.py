@@ -12,7 +12,7 @@ from typing import Any
 from torch_pjrt._execute import executor
 from torch_pjrt._execute.jobs import Job
 from torch_pjrt._execute.state import Queue, state_of
-from torch_pjrt._execute.values import Value
+from torch_pjrt._execute.values import Value, without_padding
 from torch_pjrt._graph.array_types import POISONED, ArrayType
 from torch_pjrt._graph.graph import Graph
 from torch_pjrt._graph.plans import fence
@@ -265,6 +265,11 @@ def is_pending(storage: int, device: int) -> bool:
 
 def value_of(storage: int, device: int, reason: str) -> Value:
     """A storage's finished value. Hold the device's lock for as long as you use its array."""
+    return without_padding(padded_value_of(storage, device, reason))
+
+
+def padded_value_of(storage: int, device: int, reason: str) -> Value:
+    """As `value_of`, but its array may be padded."""
     recorder = current()
     queue, tape = recorder.queue(device), recorder.tapes[device]
     if recorder.captures and (is_pending(storage, device) or getattr(native.stored(storage), "type", None) is None):

@@ -8,7 +8,7 @@ from torch_pjrt._runtime import source
 
 @dataclass(frozen=True)
 class Event:
-    """One thing that cost time. `kind` is "cut", "compile", "recompile", "replay" or "fallback"."""
+    """One thing that cost time. `kind` is "cut", "compile", "recompile", "pad", "unpadded", "replay" or "fallback"."""
 
     kind: str
     cause: str

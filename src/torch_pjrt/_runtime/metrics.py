@@ -19,6 +19,7 @@ class Metrics:
     uploaded_bytes: int = 0
     downloads: int = 0
     downloaded_bytes: int = 0
+    padded_runs: int = 0
 
 
 counts = Metrics()

@@ -65,6 +65,11 @@ def work_of_recording(platform: str) -> int:
     return 25_000 if platform == "cpu" else 2_500_000  # the second is an estimate, from 1 TB/s and 10 µs
 
 
+def work_of_copying(platform: str, elements: int) -> int:
+    """In the same unit: of taking an array through the host, where it is padded."""
+    return 4 * work_of_recording(platform) + elements * (2 if platform == "cpu" else 200)
+
+
 def prefers_own_thread(allocated_bytes: int) -> bool:
     """Whether a program on one device that allocates this much gains more from `on_this_thread` than from overlap."""
     return _keeps_freed_memory and allocated_bytes > _LARGEST_KEPT_BY_THREADS

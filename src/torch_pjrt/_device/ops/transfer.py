@@ -7,7 +7,8 @@ import torch
 
 from torch_pjrt._device.handlers import handles
 from torch_pjrt._execute import host
-from torch_pjrt._execute.values import value_with
+from torch_pjrt._execute.state import state_of
+from torch_pjrt._execute.values import on_host, value_with
 from torch_pjrt._graph.array_types import ArrayType
 from torch_pjrt._graph.views import View
 from torch_pjrt._lowering.context import Unsupported
@@ -17,6 +18,7 @@ from torch_pjrt._shim import native
 
 # Smaller uploads wait on the host and go with the first program that uses them, which is quicker.
 _LARGEST_WAITING = 1 << 16
+_LARGEST_WAITING_FOR_PADDING = 1 << 28  # once sizes vary, as it is the host that pads them
 
 
 @handles("copy_")
@@ -77,7 +79,10 @@ def upload(target: torch.Tensor, source: torch.Tensor) -> None:
     except Unsupported:  # a dtype that XLA lacks can still be stored
         array = staging.numpy()
     sharding = client.sharding_of(target.device.index)
-    if nbytes > _LARGEST_WAITING and array.dtype != np.uint8:  # bytes wait to be given their real type
+    may_be_padded = nbytes <= _LARGEST_WAITING_FOR_PADDING and state_of(target.device.index).families.are_padded
+    if (
+        nbytes > _LARGEST_WAITING and not may_be_padded and array.dtype != np.uint8
+    ):  # bytes wait to be given their real type
         array = client.put(array, sharding)
     client.count_upload(nbytes)
     recorder.assign(storage_id, target.device.index, value_with(array, sharding))
@@ -101,10 +106,10 @@ def host_view(tensor: torch.Tensor, reason: str) -> torch.Tensor:
         return host_view(tensor.clone(), reason)
     recorder.raise_due_elsewhere(tensor.device.index, reason)
     with recorder.lock_of(tensor.device.index):
-        array = recorder.value_of(storage_id, tensor.device.index, reason).array
-        on_host = np.zeros(nbytes, np.uint8) if array is None else client.to_host(array)
+        value = recorder.padded_value_of(storage_id, tensor.device.index, reason)
+        array = np.zeros(nbytes, np.uint8) if value.array is None else on_host(value)
     client.count_download(tensor.nbytes)
-    return host.tensor_over(host.bytes_of(on_host).untyped_storage(), View.of(tensor, nbytes), offset)
+    return host.tensor_over(host.bytes_of(array).untyped_storage(), View.of(tensor, nbytes), offset)
 
 
 def _moved(source: torch.Tensor, device: torch.device) -> torch.Tensor:

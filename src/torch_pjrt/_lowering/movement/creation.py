@@ -1,5 +1,6 @@
 """Copies, fills, ranges and windows."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ def arange(op: Context, start: Array | int, _end: Array, step: Array | int, *_: 
     exact = np.dtype(np.float64 if is_inexact(op.dtype) else np.int64)
     if op.platform != "cpu" and is_inexact(op.dtype):
         exact = opmath(op.dtype)  # as on CUDA
-    positions = lax.iota(exact, int(np.prod(op.shape))).reshape(op.shape)
+    positions = lax.iota(exact, math.prod(op.shape)).reshape(op.shape)
     return convert(convert(start, exact) + convert(step, exact) * positions, op.dtype)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_pjrt._lowering.axes import along
+from torch_pjrt._lowering.axes import along, positions
 from torch_pjrt._lowering.context import Context, Unsupported
 from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
 from torch_pjrt._lowering.table import lowers
@@ -35,7 +35,7 @@ def _slices(op: Context, x: Array, dim: int, index: Array, wraps: bool = False) 
 def _elementwise(op: Context, x: Array, axis: int, index: Array) -> tuple[Array, ...]:
     """The subscript of gather and scatter: `index` along `axis`, and each element's own place elsewhere."""
     index = op.checked_index(jnp.atleast_1d(index), x.shape[axis], RuntimeError)
-    places = jnp.indices(index.shape, sparse=True)
+    places = positions(index.shape)
     return (*places[:axis], index, *places[axis + 1 :])
 
 

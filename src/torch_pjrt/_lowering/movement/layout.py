@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_pjrt._lowering.axes import along, axes_of
+from torch_pjrt._lowering.axes import along, axes_of, positions
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, widen
 from torch_pjrt._lowering.table import lowers
@@ -18,7 +18,7 @@ lowers("flip")(lambda op, x, dims: jnp.flip(x, axes_of(x, dims)) if dims else x)
 def _triangle(name: str, is_kept: Callable[[Array, Array], Array]) -> None:
     @lowers(name, runtime=["diagonal"])
     def lower(op: Context, x: Array, diagonal: Array) -> Array:
-        rows, columns = jnp.indices(x.shape[-2:], np.int32, sparse=True)
+        rows, columns = positions(x.shape[-2:])
         diagonal = jnp.clip(diagonal, -x.shape[-2], x.shape[-1]).astype(np.int32)
         return jnp.where(is_kept(columns - rows, diagonal), x, jnp.zeros((), x.dtype))
 

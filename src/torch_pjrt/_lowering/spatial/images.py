@@ -12,6 +12,7 @@ from jax import Array, lax
 from torch_pjrt._lowering.axes import repeated
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, widen
+from torch_pjrt._lowering.sizes import from_bounds
 from torch_pjrt._lowering.spatial.taps import Taps
 from torch_pjrt._lowering.table import lowers
 
@@ -31,7 +32,8 @@ def _padding(name: str, mode: str) -> None:
     def backward(op: Context, grad: Array, x: Array, padding: Sequence[int]) -> Array:
         if x.size == 0:
             return x
-        return convert(jax.vjp(lambda x: pad(x, padding), widen(x))[1](widen(grad))[0], op.dtype)
+        padded, pullback = jax.vjp(lambda x: pad(x, padding), widen(x))
+        return convert(pullback(from_bounds(widen(grad), padded.shape))[0], op.dtype)
 
 
 for _rank in (1, 2, 3):

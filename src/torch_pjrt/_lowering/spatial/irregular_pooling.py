@@ -12,6 +12,7 @@ from jax import Array, lax
 from torch_pjrt._lowering.axes import repeated
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, widen
+from torch_pjrt._lowering.spatial.pooling import adaptive_windows
 from torch_pjrt._lowering.table import lowers
 
 
@@ -36,11 +37,10 @@ def _window_maxima(op: Context, x: Array, windows: Sequence[Any]) -> tuple[Array
     return maxima.reshape(op.shape), jnp.where(last_nan >= 0, last_nan, first).astype(np.int64).reshape(op.shape)
 
 
-def _adaptive_window(size: int, count: int) -> np.ndarray:
+def _adaptive_window(size: int, count: int) -> Array:
     """A shorter window repeats its last place."""
-    outputs = np.arange(count)[:, None]
-    starts, ends = outputs * size // max(count, 1), -(-(outputs + 1) * size // max(count, 1))
-    return np.minimum(starts + np.arange((ends - starts).max(initial=0)), ends - 1)[None]
+    places, _, ends = adaptive_windows(size, count)
+    return jnp.minimum(places, ends - 1)[None]
 
 
 def _fractional_window(op: Context, samples: Array, size: int, kernel: int, count: int) -> Array:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from torch_pjrt._lowering.axes import repeated
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
+from torch_pjrt._lowering.sizes import bound, from_bounds, varies
 from torch_pjrt._lowering.table import lowers
 
 MOST_UNROLLED_TAPS = 64
@@ -38,20 +39,29 @@ class Windows:
     def widths(self, ndim: int) -> list[tuple[int, int]]:
         """The padding that makes exactly these windows fit. It covers ceil_mode."""
         each = zip(self.sizes, self.counts, self.kernel, self.stride, self.padding, self.dilation)
-        widths = [(p, (n - 1) * s + (k - 1) * d + 1 - size - p) for size, n, k, s, p, d in each]
+        # For a size that varies, it is the most that can be needed, and the windows beyond are dropped.
+        widths = [
+            (p, p + s - 1 if varies(size, n) else (n - 1) * s + (k - 1) * d + 1 - size - p)
+            for size, n, k, s, p, d in each
+        ]
         return [(0, 0)] * (ndim - len(widths)) + widths
 
     def reduce(self, operands: Any, initial: Any, combine: Callable[..., Any], ndim: int) -> Any:
         ones = [1] * (ndim - len(self.sizes))
         kernel, stride, dilation = ones + self.kernel, ones + self.stride, ones + self.dilation
-        return lax.reduce_window(operands, initial, combine, kernel, stride, self.widths(ndim), None, dilation)
+        reduced = lax.reduce_window(operands, initial, combine, kernel, stride, self.widths(ndim), None, dilation)
+        return jax.tree.map(self._counted, reduced)
+
+    def _counted(self, x: Array) -> Array:
+        return from_bounds(x, (*x.shape[: -len(self.counts)], *self.counts))
 
     def taps(self, x: Array, fill: Any) -> Iterator[Array]:
         """For each place within a window, in order, the element there of every window."""
         padded = lax.pad(x, np.asarray(fill, x.dtype), [(*width, 0) for width in self.widths(x.ndim)])
         for place in itertools.product(*map(range, self.kernel)):
             each = zip(place, self.dilation, self.counts, self.stride)
-            yield padded[(..., *(slice(i * d, i * d + (n - 1) * s + 1, s) for i, d, n, s in each))]
+            ends = [(i * d, None if varies(n) else i * d + (n - 1) * s + 1, s) for i, d, n, s in each]
+            yield self._counted(padded[(..., *itertools.starmap(slice, ends))])
 
 
 def _later_wins(best: tuple[Array, Array], other: tuple[Array, Array]) -> Array:
@@ -96,12 +106,13 @@ def scatter_to_planes(values: Array, indices: Array, shape: Sequence[int], rank:
 
 def _average(x: Array, windows: Windows, count_padding: bool, divisor: Array | None) -> Array:
     total = windows.reduce(x, np.zeros((), x.dtype), lax.add, x.ndim)
-    divisors = np.ones((), int)
+    xp: Any = jnp if varies(*windows.sizes) else np
+    divisors = xp.ones((), np.int32)
     for size, count, kernel, stride, pad in zip(
         windows.sizes, windows.counts, windows.kernel, windows.stride, windows.padding
     ):
-        starts, margin = np.arange(count) * stride - pad, pad if count_padding else 0
-        divisors = divisors[..., None] * (np.minimum(starts + kernel, size + margin) - np.maximum(starts, -margin))
+        starts, margin = xp.arange(count, dtype=np.int32) * stride - pad, pad if count_padding else 0
+        divisors = divisors[..., None] * (xp.minimum(starts + kernel, size + margin) - xp.maximum(starts, -margin))
     return lax.div(total, jnp.broadcast_to(jnp.asarray(divisors if divisor is None else divisor, x.dtype), total.shape))
 
 
@@ -120,18 +131,22 @@ def _average_pool(rank: int) -> None:
 
 def _adaptive_average(x: Array, counts: Sequence[int]) -> Array:
     for axis, count in zip(range(x.ndim - len(counts), x.ndim), counts):
-        size, outputs = x.shape[axis], np.arange(count)
-        starts, ends = outputs * size // max(count, 1), -(-(outputs + 1) * size // max(count, 1))
-        places = starts[:, None] + np.arange((ends - starts).max(initial=0))
+        places, starts, ends = adaptive_windows(x.shape[axis], count)
         trailing = tuple(range(2, x.ndim - axis + 1))
-        windows = jnp.take(x, np.minimum(places, size - 1), axis)
-        windows = jnp.where(np.expand_dims(places < ends[:, None], trailing), windows, 0)
-        x = windows.sum(axis + 1) / _per_output(ends - starts, x, axis)
+        windows = jnp.take(x, jnp.minimum(places, x.shape[axis] - 1), axis, mode="clip")
+        windows = jnp.where(jnp.expand_dims(places < ends, trailing), windows, 0)
+        x = windows.sum(axis + 1) / (ends - starts).astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
     return x
 
 
-def _per_output(values: np.ndarray, like: Array, axis: int) -> np.ndarray:
-    return values.astype(like.dtype).reshape(-1, *[1] * (like.ndim - axis - 1))
+def adaptive_windows(size: int, count: int) -> tuple[Any, Any, Any]:
+    """A row for each window: enough places from its start on, its start, and its end."""
+    xp: Any = jnp if varies(size, count) else np
+    outputs = xp.arange(count)[:, None]
+    parts = count if varies(count) else max(count, 1)
+    starts, ends = outputs * size // parts, -(-(outputs + 1) * size // parts)
+    longest = bound(size // parts) + 2 if xp is jnp else (ends - starts).max(initial=0)
+    return starts + xp.arange(longest), starts, ends
 
 
 def _adaptive_average_pool(rank: int) -> None:

@@ -1,0 +1,121 @@
+"""Rules for elementwise primitives, reductions, scans, sorts, products and batches of matrices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from torch_pjrt._lowering.sizes import varies
+from torch_pjrt._padding.arrays import NoRule, Padded, bound_of, full_axis, resized
+from torch_pjrt._padding.interpreter import Site, rule
+
+_ELEMENTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj
+    convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
+    is_finite le le_to lgamma log log1p logistic lt lt_to max min mul mulhi ne neg nextafter not or polygamma
+    population_count pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh threefry2x32 xor zeta
+"""
+
+
+def _each(site: Site, results: Any) -> list[Any]:
+    return list(results) if site.primitive.multiple_results else [results]
+
+
+@rule(_ELEMENTWISE)
+def _elementwise(site: Site, *operands: Padded, **_: Any) -> list[Padded]:
+    aligned = site.bounds.aligned(operands)
+    axes = tuple(max(each, key=len) for each in zip(*(x.axes for x in aligned if x.axes)))
+    return [Padded(array, axes) for array in _each(site, site.bind(*aligned))]
+
+
+@rule("igamma igammac igamma_grad_a regularized_incomplete_beta")
+def _iterative(site: Site, *operands: Padded) -> list[Padded]:
+    """They loop until every element has converged."""
+    return _elementwise(site, *(site.bounds.filled(x, x.dims, 1) for x in operands))
+
+
+@rule("optimization_barrier")
+def _barrier(site: Site, *operands: Padded) -> list[Padded]:
+    return [Padded(array, x.axes) for array, x in zip(site.bind(*operands), operands)]
+
+
+@rule("bitcast_convert_type")
+def _bitcast(site: Site, x: Padded, **_: Any) -> Padded:
+    return Padded(site.bind(x), (*x.axes, *map(full_axis, site.shape[len(x.axes) :]))[: len(site.shape)])
+
+
+def identity_of(operation: str, dtype: np.dtype) -> Any:
+    """The value that changes no result of a reduction, by the end of its primitive's name."""
+    if operation.endswith(("max", "min", "logsumexp")):
+        is_min = operation.endswith("min")
+        if jnp.issubdtype(dtype, np.integer):
+            return np.array(np.iinfo(dtype).max if is_min else np.iinfo(dtype).min, dtype)
+        return is_min if dtype == np.bool_ else np.inf if is_min else -np.inf
+    return ~np.zeros((), dtype) if operation.endswith("and") else int(operation.endswith("prod"))
+
+
+def _without(x: Padded, dims: Sequence[int], array: Any) -> Padded:
+    return Padded(array, tuple(axis for dim, axis in enumerate(x.axes) if dim not in dims))
+
+
+@rule("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor argmax argmin")
+def _reduction(site: Site, x: Padded, axes: Sequence[int], **_: Any) -> Padded:
+    if site.primitive.name.startswith("arg"):  # of equal elements they take the first, which is no padding
+        x = site.bounds.compact(x, axes)
+    return _without(x, axes, site.bind(site.bounds.filled(x, axes, identity_of(site.primitive.name, x.dtype))))
+
+
+@rule("reduce")
+def _general_reduction(site: Site, *operands: Padded, dimensions: Sequence[int], **_: Any) -> list[Padded]:
+    arrays, starts = site.bounds.aligned(operands[: len(operands) // 2]), operands[len(operands) // 2 :]
+    filled = [site.bounds.filled(x, dimensions, start.array) for x, start in zip(arrays, starts)]
+    return [_without(arrays[0], dimensions, array) for array in site.bind(*filled, *starts)]
+
+
+@rule("cumsum cumprod cummax cummin cumlogsumexp")
+def _running(site: Site, x: Padded, axis: int, **_: Any) -> Padded:
+    return Padded(site.bind(site.bounds.filled(x, [axis], identity_of(site.primitive.name, x.dtype))), x.axes)
+
+
+@rule("sort")
+def _sort(site: Site, *operands: Padded, dimension: int, num_keys: int, **_: Any) -> list[Padded]:
+    aligned = [site.bounds.compact(x, [dimension]) for x in site.bounds.aligned(operands)]
+    axes = aligned[0].axes
+    is_real = site.bounds.is_real(axes, [dimension])
+    keys = [] if is_real is None else [Padded(~is_real, axes)]
+    return [Padded(array, axes) for array in site.bind(*keys, *aligned, num_keys=num_keys + len(keys))[len(keys) :]]
+
+
+@rule("top_k")
+def _top_k(site: Site, x: Padded, k: Any, axis: int = -1, **_: Any) -> list[Padded]:
+    bounds, dim, taken = site.bounds, axis % len(x.axes), site.bounds.compact_axis(k)
+    x = bounds.compact(x, [dim])
+    longer = x.axes[dim][0]._replace(bound=max(bound_of(taken), x.array.shape[dim])) if x.axes[dim] else None
+    x = x if longer is None else x.with_axis(resized(x.array, dim, longer.bound), dim, (longer,))
+    x = bounds.filled(x, [dim], identity_of("max", x.dtype))
+    return [x.with_axis(array, dim, taken) for array in site.bind(x, k=bound_of(taken))]
+
+
+@rule("dot_general")
+def _product(site: Site, a: Padded, b: Padded, dimension_numbers: Any, **_: Any) -> Padded:
+    (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
+    a, b = site.bounds.matched(a, [*a_summed, *a_batch], b, [*b_summed, *b_batch])
+    a, b = site.bounds.filled(a, a_summed, 0), site.bounds.filled(b, b_summed, 0)  # both, as 0 * NaN is NaN
+    free = (*_without(a, [*a_summed, *a_batch], None).axes, *_without(b, [*b_summed, *b_batch], None).axes)
+    return Padded(site.bind(a, b), (*(a.axes[dim] for dim in a_batch), *free))
+
+
+@rule("cholesky eig eigh geqrf householder_product lu lu_pivots_to_permutation qr svd triangular_solve fft")
+def _batched(site: Site, *operands: Padded, **params: Any) -> list[Padded]:
+    """Only the leading dimensions, which number the problems, may vary."""
+    own = len(params["fft_lengths"]) if "fft_lengths" in params else 1 if "permutation_size" in params else 2
+    batch = range(len(operands[0].axes) - own)
+    if any(varies(*x.shape[len(batch) :]) for x in (*operands, *site.results)):
+        raise NoRule(f"JAX's {site.primitive.name} can only have a batch that varies")
+    aligned = [site.bounds.filled(x, batch, 0) for x in site.bounds.aligned(operands, batch)]
+    return [
+        Padded(array, (*aligned[0].axes[: len(batch)], *map(full_axis, array.shape[len(batch) :])))
+        for array in _each(site, site.bind(*aligned))
+    ]

@@ -1,0 +1,78 @@
+"""Rules for loops and branches. What passes through one keeps a single layout."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from torch_pjrt._lowering.sizes import varies
+from torch_pjrt._padding.arrays import INDEX, Axis, Bounds, Padded, bound_of
+from torch_pjrt._padding.interpreter import Site, evaluate, rule
+
+Layouts = Sequence[tuple[Axis, ...]]
+
+
+def _arrays(bounds: Bounds, values: Sequence[Padded], layouts: Layouts) -> list[Any]:
+    return [jnp.asarray(bounds.like(x, axes).array, x.dtype) for x, axes in zip(values, layouts, strict=True)]
+
+
+def _values(arrays: Sequence[Any], layouts: Layouts) -> list[Padded]:
+    return [Padded(array, axes) for array, axes in zip(arrays, layouts, strict=True)]
+
+
+def _result_layouts(site: Site) -> list[tuple[Axis, ...]]:
+    return [tuple(map(site.bounds.axis, result.shape)) for result in site.results]
+
+
+@rule("cond")
+def _branch(site: Site, index: Padded, *operands: Padded, branches: Sequence[Any], **_: Any) -> list[Padded]:
+    layouts = _result_layouts(site)
+
+    def run(branch: Any) -> list[Any]:
+        return _arrays(site.bounds, evaluate(site.bounds, branch, operands), layouts)
+
+    return _values(lax.switch(index.array, [functools.partial(run, branch) for branch in branches]), layouts)
+
+
+@rule("while")
+def _while(
+    site: Site, *operands: Padded, cond_jaxpr: Any, cond_nconsts: int, body_jaxpr: Any, body_nconsts: int
+) -> list[Padded]:
+    bounds, layouts, first = site.bounds, _result_layouts(site), cond_nconsts + body_nconsts
+
+    def goes_on(state: list[Any]) -> Any:
+        return evaluate(bounds, cond_jaxpr, [*operands[:cond_nconsts], *_values(state, layouts)])[0].array
+
+    def turn(state: list[Any]) -> list[Any]:
+        given = [*operands[cond_nconsts:first], *_values(state, layouts)]
+        return _arrays(bounds, evaluate(bounds, body_jaxpr, given), layouts)
+
+    return _values(lax.while_loop(goes_on, turn, _arrays(bounds, operands[first:], layouts)), layouts)
+
+
+@rule("scan")
+def _scan(
+    site: Site, *operands: Padded, jaxpr: Any, length: Any, reverse: bool, num_consts: int, num_carry: int, **_: Any
+) -> list[Padded]:
+    """It takes only as many turns as the true length."""
+    bounds, turns = site.bounds, site.bounds.compact_axis(length)
+    layouts = _result_layouts(site)
+    carried, rows = layouts[:num_carry], [axes[1:] for axes in layouts[num_carry:]]
+    sequences = [bounds.laid_out(x, 0, turns) for x in operands[num_consts + num_carry :]]
+    count = bounds.value(length) if varies(length) else INDEX.type(length)
+
+    def turn(number: Any, state: tuple[list[Any], list[Any]]) -> tuple[list[Any], list[Any]]:
+        place = count - 1 - number if reverse else number
+        items = [Padded(lax.dynamic_index_in_dim(x.array, place, keepdims=False), x.axes[1:]) for x in sequences]
+        results = evaluate(bounds, jaxpr, [*operands[:num_consts], *_values(state[0], carried), *items])
+        made = zip(state[1], _arrays(bounds, results[num_carry:], rows))
+        stacks = [lax.dynamic_update_index_in_dim(stack, row, place, 0) for stack, row in made]
+        return _arrays(bounds, results[:num_carry], carried), stacks
+
+    stacked = [(turns, *axes) for axes in rows]
+    blanks = [jnp.zeros(list(map(bound_of, axes)), r.dtype) for axes, r in zip(stacked, site.results[num_carry:])]
+    start = _arrays(bounds, operands[num_consts : num_consts + num_carry], carried)
+    state, stacks = lax.fori_loop(INDEX.type(0), count, turn, (start, blanks))
+    return _values([*state, *stacks], [*carried, *stacked])

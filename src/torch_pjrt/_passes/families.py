@@ -1,0 +1,212 @@
+"""Chooses the bounds that a graph runs at. Counts and sizes decide, so runs repeat.
+
+Graphs that are equal but for their sizes are a family. It starts with one coarse bucket. A finer one, or an exact
+program, is added once the padding has wasted more than the compile will cost.
+"""
+
+import math
+import operator
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch_pjrt._cache import Cache
+from torch_pjrt._graph import outlines
+from torch_pjrt._graph.graph import Graph
+from torch_pjrt._passes.blocks import size_of
+from torch_pjrt._passes.costs import Cost
+from torch_pjrt._passes.fitting import Fit, Member, Unbounded
+
+Sizes = tuple[int, ...]
+
+SMALLEST_BOUND = 16
+# How far above its largest size a new bucket reaches: the first of these whose work grows by no more than this.
+_HEADROOMS = {8: 1.1, 4: 1.2, 2: 1.35, 1.5: 1.6, 1.25: math.inf}
+LARGEST_QUICK_COMPILE = 64  # steps. Such a graph is compiled for one more shape before it is padded.
+RUNS_OF_A_FAVOURITE, SHARE_OF_A_FAVOURITE = 32, 1 / 4
+MOST_STEADY_SHAPES, RUNS_UNTIL_STEADY = 8, 24
+MOST_BUCKETS = 32
+_WORTH_KEEPING = 1.1
+_outlined = operator.attrgetter("outlined")
+
+
+@dataclass(eq=False)
+class Bucket:
+    fit: Fit
+    bounds: Sizes
+    graph: Graph
+    holds: Callable[[Sizes], bool]  # for the variables, beyond their bounds
+    work: int
+    has_failed: bool = False  # to compile, or to fit in memory
+
+
+class Choice(NamedTuple):
+    bucket: Bucket
+    variables: Sizes
+
+
+class Situation(Protocol):
+    """What a family needs to know about one job and its device."""
+
+    graph: Graph
+    numbers: Sequence[Any]
+    member: Member
+    step_cost: int  # of compiling one step, in the unit of `Cost`
+    idle_work: int  # for each node. This much work takes no longer than recording does.
+
+    def bounds_of_inputs(self, fit: Fit, variables: Sizes) -> Mapping[int, tuple[int, int]]:
+        """For each variable that its padded inputs have: their bound, and the cost of giving them another."""
+
+    def copying_cost(self, bucket: Bucket, variables: Sizes) -> int:
+        """Of padding anew the inputs that are padded otherwise."""
+
+    def bucket(self, fit: Fit, bounds: Sizes, work: int) -> Bucket:
+        """Raises Unbounded."""
+
+
+def rounded_up(size: float, steps: int) -> int:
+    """On a scale with this many steps for each doubling."""
+    unit = max(1, (1 << int(size).bit_length() - 1) // steps)
+    return int(-(-size // unit) * unit)
+
+
+class Family:
+    def __init__(self) -> None:
+        self.buckets = deque[Bucket](maxlen=MOST_BUCKETS)
+        self.refusal: Unbounded | None = None
+        self.is_prepared = False  # if so, sizes that it covers never cause a compile
+        self._members = deque[Member](maxlen=6)  # those that no bucket served
+        self._largest: Member | None = None
+        self._cost: dict[Fit, Cost] = {}
+        self._most: dict[Fit, Sizes] = {}
+        self._waste = Cache[Hashable, int](1024)
+        self._returns = Cache[Hashable, tuple[int, int]](1024)  # by sizes: its runs, and the family's before them
+        self._runs = self._run_of_last_novelty = self._misses = self._refusals = 0
+
+    def served(self, situation: Situation, is_preparing: bool) -> Choice | bool:
+        """A bucket for the job; or True if it has earned an exact program; or False if no bucket covers it."""
+        read = {fit: fit.variables_of(situation.graph, situation.numbers) for fit in self._cost}
+        covering = [
+            Choice(bucket, values)
+            for bucket in self.buckets
+            if (values := read[bucket.fit]) and all(map(operator.le, values, bucket.bounds)) and bucket.holds(values)
+        ]
+        if not covering:
+            return False
+        if self._largest is None or situation.graph.work > self._largest.graph.work:
+            self._largest = situation.member
+        costs = [(b.has_failed, b.work + situation.copying_cost(b, values)) for b, values in covering]
+        best, (has_failed, cost) = covering[costs.index(min(costs))], min(costs)
+        fit, values = best.bucket.fit, best.variables
+        self._most[fit] = tuple(map(max, self._most[fit], values))
+        if self.is_prepared and not (is_preparing or has_failed):
+            return best
+        if not is_preparing and self._keeps_coming_back((fit, values)):
+            return True
+        cells = (rounded_up(max(value, SMALLEST_BOUND), 2) for value in values)
+        tight = [min(cell, rounded_up(most, 8)) for cell, most in zip(cells, self._most[fit])]
+        finer = self._with_bounds_of_inputs(situation, fit, values, tight)
+        saving = cost - (work := self._cost[fit].at(finer))
+        waste = self._waste.put((fit, finer), self._waste.get((fit, finer), 0) + max(0, saving))
+        is_due = waste > situation.step_cost * size_of(fit.example) if saving > work // 8 else False
+        is_due |= is_preparing and saving > max(work, situation.idle_work * len(fit.forms))
+        if (is_due or has_failed) and not any(b.fit is fit and b.bounds == finer for b in self.buckets):
+            self._waste[fit, finer] = 0
+            best = self._add(situation, fit, finer, values) or best
+        return True if best.bucket.has_failed else best
+
+    def _keeps_coming_back(self, sizes: Hashable) -> bool:
+        self._runs += 1
+        runs, since = self._returns.get(sizes) or (0, self._runs)
+        self._returns.put(sizes, (runs + 1, since))
+        if not runs:
+            self._run_of_last_novelty = self._runs
+        if len(self._returns) <= MOST_STEADY_SHAPES and self._runs - self._run_of_last_novelty >= RUNS_UNTIL_STEADY:
+            return True
+        if runs >= RUNS_OF_A_FAVOURITE and runs < SHARE_OF_A_FAVOURITE * (self._runs - since):
+            self._returns[sizes] = (1, self._runs)
+            return False
+        return runs >= RUNS_OF_A_FAVOURITE
+
+    def extended(self, situation: Situation, is_patient: bool, is_preparing: bool) -> Choice | None:
+        """For a job that no bucket covers: a new one, if its sizes have been seen to change."""
+        member = situation.member
+        if not self._is_new(member.graph) and not self.buckets:
+            return None
+        self._members.append(member)
+        self._misses += 1
+        if self._misses < (3 if is_patient and size_of(member.graph) <= LARGEST_QUICK_COMPILE else 2):
+            return None
+        if self._refusals > 2 and self._misses & (self._misses - 1):  # try again ever more rarely
+            return None
+        known = (fit for fit in reversed(self._cost) if fit.variables_of(member.graph, member.numbers))
+        if (fit := next(known, None)) is not None and (choice := self._grown(situation, fit, is_preparing)):
+            return choice
+        everyone = [*filter(None, [self._largest]), *self._members]
+        for members in [everyone, everyone[-2:]][: 1 + (len(everyone) > 2)]:
+            try:
+                fit = Fit(members)
+            except Unbounded as refusal:
+                self.refusal = refusal
+                continue
+            if fit.seen and (choice := self._grown(situation, fit, is_preparing)):
+                return choice
+        self._refusals += 1
+        return None
+
+    def _is_new(self, graph: Graph) -> bool:
+        sizes = list(map(_outlined, graph.plans))
+        return all(list(map(_outlined, member.graph.plans)) != sizes for member in self._members)
+
+    def _grown(self, situation: Situation, fit: Fit, is_preparing: bool) -> Choice | None:
+        if (values := fit.variables_of(situation.graph, situation.numbers)) is None:
+            self.refusal = Unbounded("one of its views wraps around its storage's rows", 0)
+            return None
+        cost = self._cost.get(fit) or Cost(fit)
+        most = tuple(map(max, self._most.get(fit, values), values, map(max, fit.seen)))
+        # A size that has often been at its largest, such as a full batch, needs no room above that.
+        is_capped = [seen.count(top) > 1 and seen[-1] <= top for seen, top in zip(fit.seen, most)]
+        for headroom, growth in ({1: math.inf} if is_preparing else _HEADROOMS).items():
+            roomy = [top if capped else rounded_up(top * headroom, 4) for top, capped in zip(most, is_capped)]
+            if cost.at(roomy) <= max(growth * cost.at(most), situation.idle_work * len(fit.forms) // 4):
+                break
+        self._cost[fit], self._most[fit] = cost, most
+        choice = self._add(situation, fit, self._with_bounds_of_inputs(situation, fit, values, roomy), values)
+        for unused in self._cost.keys() - {bucket.fit for bucket in self.buckets}:
+            del self._cost[unused], self._most[unused]
+        return choice
+
+    def _with_bounds_of_inputs(self, situation: Situation, fit: Fit, values: Sizes, bounds: list[int]) -> Sizes:
+        """Inputs that are padded already stay as they are, unless their padding costs more than a copy."""
+        for variable, (bound, copying) in situation.bounds_of_inputs(fit, values).items():
+            kept = [*bounds[:variable], bound, *bounds[variable + 1 :]]
+            if self._cost[fit].at(kept) <= _WORTH_KEEPING * self._cost[fit].at(bounds) + copying:
+                bounds = kept
+        return tuple(bounds)
+
+    def _add(self, situation: Situation, fit: Fit, bounds: Sizes, values: Sizes) -> Choice | None:
+        try:
+            bucket = situation.bucket(fit, bounds, self._cost[fit].at(bounds))
+        except Unbounded as refusal:
+            self.refusal = refusal
+            return None
+        if not (all(map(operator.le, values, bounds)) and bucket.holds(values)):
+            self.refusal = Unbounded("its sizes are related in a way that was not foreseen", 0)
+            return None
+        self.buckets.append(bucket)
+        self.refusal = None
+        return Choice(bucket, values)
+
+
+class Families:
+    def __init__(self) -> None:
+        self._families = Cache[Hashable, Family](256)
+        self.are_padded = False  # whether any has been
+
+    def of(self, graph: Graph) -> Family:
+        plans, sources, phases = zip(*graph.nodes)
+        for plan in set(plans):
+            outlines.outlined(plan)
+        key = (next(zip(*map(_outlined, plans))), sources, phases, graph.outputs)
+        return self._families.find(key) or self._families.put(key, Family())
