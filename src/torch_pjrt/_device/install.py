@@ -29,7 +29,7 @@ def start() -> None:
         if native.device_count():
             return
         from torch_pjrt._device import autograd, dispatch, marks, optimizer_steps
-        from torch_pjrt._device.attention import dense, fused
+        from torch_pjrt._device.attention import dense, flex, fused, jagged
         from torch_pjrt._device.ops import recurrent
         from torch_pjrt._runtime import client, tuning
 
@@ -42,8 +42,8 @@ def start() -> None:
         tuning.prepare_process(client.platform())
         dispatch.connect()
         recurrent.connect()
-        fused.connect()
-        dense.connect()
+        for attention in (fused, dense, jagged, flex):
+            attention.connect()
         optimizer_steps.connect()
         native.connect_marks(marks.Mark)
         native.open(count, client.total_memory())

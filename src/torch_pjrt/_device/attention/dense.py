@@ -35,7 +35,9 @@ def _prefers_math() -> bool:
     return True
 
 
-def allows_library() -> bool:
+def _allows_library(mask: Tensor | None) -> bool:
+    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
+        return False  # none gives this gradient, and their statistics are too coarse beside a mask's huge numbers
     return torch._C._get_cudnn_sdp_enabled() if client.platform() == "gpu" else torch._C._get_flash_sdp_enabled()
 
 
@@ -57,7 +59,7 @@ def _attention(
         leading = _leading_sizes(*tensors, enable_gqa)
         if leading is not None:
             operands = _in_four_dimensions(*tensors, leading)
-            out = fused.attend(Call(*operands, None, None, dropout_p, is_causal, scale, allows_library()))
+            out = fused.attend(Call(*operands, None, None, dropout_p, is_causal, scale, _allows_library(attn_mask)))
             # The backward pass needs `out` as it is. For other ranks, torch lets callers write to the result.
             return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:]).clone()
     composite = torch._C.DispatchKey.CompositeImplicitAutograd

@@ -79,7 +79,7 @@ def laid_out_like(x: Tensor, width: int) -> Tensor:
     return torch.empty((batch, heads, length, width), dtype=x.dtype, device="meta")
 
 
-def _forward_results(query: Tensor, _key: Tensor, value: Tensor, *_: Any) -> list[Tensor]:
+def forward_results(query: Tensor, _key: Tensor, value: Tensor, *_: Any) -> list[Tensor]:
     wide = torch.promote_types(query.dtype, torch.float32)
     statistics = [torch.empty(query.shape[:3], dtype=wide, device="meta") for _ in range(2)]
     return [laid_out_like(query, value.shape[3]), *statistics]
@@ -113,6 +113,6 @@ def _count_flops(counter: Any) -> None:
 
 
 def connect() -> None:
-    _register("attention", forms.forward, in_torch.forward_on_cpu, _forward_results)
+    _register("attention", forms.forward, in_torch.forward_on_cpu, forward_results)
     _register("attention_backward", forms.backward, in_torch.backward_on_cpu, _backward_results)
     patches.after_import("torch.utils.flop_counter", _count_flops)

@@ -119,4 +119,4 @@ def gradients(call: Call, grad: Tensor, mask_needs_grad: bool, step: int) -> lis
     grads += [x.reshape(*call.key.shape[:2], -1, *x.shape[2:]).sum(2) for x in (key_grad, value_grad)]
     if call.mask is not None and mask_needs_grad:
         grads.append(torch.cat(mask_grads, 2).sum_to_size(call.mask.shape))
-    return [each.to(source.dtype) for each, source in zip(grads, call)]
+    return [each.to(source.dtype) for each, source in zip(grads, call[:4]) if source is not None]

@@ -4,8 +4,9 @@ A short sequence is one tile, with no loop. Otherwise the loops work on the boun
 hold its own arrays at their bounds. Tiles that the rule hides entirely are skipped.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +39,8 @@ def is_one_tile(platform: str, queries: Any, keys: Any) -> bool:
     return tile_shape(platform, queries, keys) == (sizes.bound(queries), sizes.bound(keys))
 
 
-class _Blocks(NamedTuple):
+@dataclass(frozen=True)
+class _Blocks:
     """A length in blocks. The last one starts early enough to fit, so that nothing has to be padded."""
 
     length: Any
@@ -112,11 +114,12 @@ def forward(attention: Attention, query: Array, key: Array, value: Array) -> tup
         parts = zip(state[0], softmax.finished(query.dtype))
         return [rows.replaced(whole, part) for whole, part in parts], code
 
-    results, code = queries.fold(row_step, (nothing_seen(query.shape[2]).finished(query.dtype), np.int64(PASSED)))
+    start: tuple[list[Array], Any] = nothing_seen(query.shape[2]).finished(query.dtype), np.int64(PASSED)
+    results, code = queries.fold(row_step, start)
     return list(map(sizes.from_bounds, results, shapes)), code
 
 
-def backward(attention: Attention, saved: Saved, key: Array, value: Array, sources: list[Array]) -> list[Array]:
+def backward(attention: Attention, saved: Saved, key: Array, value: Array, sources: Sequence[Array]) -> list[Array]:
     """The gradients of the queries, the keys, the values and `sources`, which are the rule's arrays that need one."""
     sources = [saved.query, key, value, *sources]
     if is_one_tile(attention.op.platform, saved.query.shape[2], key.shape[2]):

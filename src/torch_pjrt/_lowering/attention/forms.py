@@ -3,35 +3,98 @@
 All forms give and take the same statistics, so the two passes need not choose alike.
 """
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from torch_pjrt._lowering import sizes
-from torch_pjrt._lowering.attention import blockwise
+from torch_pjrt._lowering.attention import accelerators, blockwise, cpu_flash
 from torch_pjrt._lowering.attention.masking import Masking
 from torch_pjrt._lowering.attention.tiles import Attention, Saved
-from torch_pjrt._lowering.context import Context
+from torch_pjrt._lowering.context import Context, Spec
 from torch_pjrt._lowering.dtypes import opmath
 
-
-def _in_xla(op: Context, query: Array, key: Array, masking: Masking, scale: float | None) -> Attention:
-    rule = masking if blockwise.is_one_tile(op.platform, query.shape[2], key.shape[2]) else masking.at_bounds()
-    if scale is not None:
-        return Attention(op, rule, scale)
-    width = query.shape[3]
-    return Attention(
-        op, rule, (jnp.asarray(width).astype(opmath(query.dtype)) if sizes.varies(width) else width) ** -0.5
-    )
+_KERNELS: dict[str, Any] = {"cpu": cpu_flash, "gpu": accelerators.Cudnn(), "tpu": accelerators.Pallas()}
 
 
-def forward(op: Context, query: Array, key: Array, value: Array, *options: Any) -> list[Array]:
-    *masking, scale, _allows_library = options
-    return blockwise.forward(_in_xla(op, query, key, Masking(*masking), scale), query, key, value)[0]
+class _LibraryCall(NamedTuple):
+    kernel: Any
+    operands: list[Array]  # at their bounds: queries, keys, values and perhaps a mask
+    options: dict[str, Any]
 
 
-def backward(op: Context, query: Array, key: Array, value: Array, *options: Any) -> list[Array]:
-    *masking, scale, _allows_library, grad, results, mask_needs_grad = options
-    attention = _in_xla(op, query, key, Masking(*masking), scale)
-    return blockwise.backward(attention, Saved.of(query, grad, *results), key, value, masking[:mask_needs_grad])
+def forward(op: Context, query: Array, key: Array, value: Array, *options: Any) -> Sequence[Array]:
+    masking, (scale, allows_library) = Masking(*options[:5]), options[5:]
+    call = _library_call(op, query, key, value, masking, scale) if allows_library else None
+    if call is None:
+        return blockwise.forward(_in_xla(op, query, key, masking, scale), query, key, value)[0]
+
+    def portable(*operands: Array) -> Sequence[Array]:
+        return forward(op, *_plain_arguments(operands, **call.options))
+
+    rows, wide = query.shape[:3], opmath(query.dtype)
+    results = [Spec((*rows, value.shape[3]), query.dtype), Spec(rows, wide), Spec(rows, wide)]
+    return _either(call, functools.partial(call.kernel.forward, **call.options), portable, call.operands, results)
+
+
+def backward(op: Context, query: Array, key: Array, value: Array, *options: Any) -> Sequence[Array]:
+    masking, (scale, allows_library, grad, results, mask_needs_grad) = Masking(*options[:5]), options[5:]
+    call = _library_call(op, query, key, value, masking, scale) if allows_library and not mask_needs_grad else None
+    if call is None:
+        attention = _in_xla(op, query, key, masking, scale)
+        return blockwise.backward(attention, Saved.of(query, grad, *results), key, value, options[:mask_needs_grad])
+
+    def by_library(grad: Array, *rest: Array) -> Sequence[Array]:
+        return call.kernel.backward(grad, rest[:3], *rest[3:], **call.options)
+
+    def portable(grad: Array, *rest: Array) -> Sequence[Array]:
+        return backward(op, *_plain_arguments(rest[3:], **call.options), grad, rest[:3], False)
+
+    operands = [*map(sizes.to_bounds, (grad, *results[:2])), sizes.to_bounds(results[2], 1), *call.operands]
+    return _either(call, by_library, portable, operands, [Spec(x.shape, x.dtype) for x in (query, key, value)])
+
+
+def _in_xla(op: Context, query: Array, key: Array, masking: Masking, scale: Any) -> Attention:
+    if scale is None:
+        width = query.shape[3]
+        scale = (jnp.asarray(width).astype(opmath(query.dtype)) if sizes.varies(width) else width) ** -0.5
+    is_one_tile = blockwise.is_one_tile(op.platform, query.shape[2], key.shape[2])
+    return Attention(op, masking if is_one_tile else masking.at_bounds(), scale)
+
+
+def _library_call(
+    op: Context, query: Array, key: Array, value: Array, masking: Masking, scale: float | None
+) -> _LibraryCall | None:
+    kernel, mask, keys = _KERNELS.get(op.platform), masking.mask, key.shape[2]
+    if kernel is None or masking.seed is not None or masking.windows is not None:
+        return None
+    if sizes.varies(*query.shape[1::2], *value.shape[1::2]):  # the heads or the widths
+        return None
+    if sizes.varies(keys) and not (masking.is_causal and keys == query.shape[2]):  # a mask must hide the padding
+        mask = jnp.ones((1, 1, 1, keys), bool) if mask is None else jnp.broadcast_to(mask, (*mask.shape[:3], keys))
+    if mask is not None and not kernel.TAKES_MASKS:
+        return None
+    options = {"is_causal": masking.is_causal, "scale": query.shape[3] ** -0.5 if scale is None else scale}
+    bounded = [x if x is None else jax.ShapeDtypeStruct(_bounds(x), x.dtype) for x in (query, key, value, mask)]
+    if not kernel.serves(*bounded, **options):
+        return None
+    masks = [] if mask is None else [masking._replace(mask=mask).at_bounds().mask]
+    return _LibraryCall(kernel, [*map(sizes.to_bounds, (query, key, value)), *masks], options)  # type: ignore[list-item]
+
+
+def _plain_arguments(operands: Sequence[Array], is_causal: bool, scale: float) -> tuple[Any, ...]:
+    """Those of `forward`, for a library's operands in plain XLA."""
+    return *operands[:3], operands[3] if operands[3:] else None, None, None, 0.0, is_causal, scale, False
+
+
+def _bounds(x: Array | Spec) -> tuple[int, ...]:
+    return tuple(map(sizes.bound, x.shape))
+
+
+def _either(call: _LibraryCall, by_library: Any, portable: Any, operands: list[Array], results: list[Spec]) -> Any:
+    made = call.kernel.either(by_library, portable, operands, [Spec(_bounds(each), each.dtype) for each in results])
+    return [sizes.from_bounds(x, each.shape) for x, each in zip(made, results)]

@@ -1,6 +1,6 @@
 """The rule of `scaled_dot_product_attention`: masks, causality, dropout, and sequences packed end to end."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ class Masking(NamedTuple):
     mask: Array | None  # boolean or additive, with four axes
     windows: Array | None  # for each query, the first key that it sees and the end of them: (2, queries)
     seed: Array | None  # None without dropout
-    dropout_p: Array
+    dropout_p: Any
     is_causal: bool
 
     def at_bounds(self) -> "Masking":

@@ -86,6 +86,11 @@ class Saved(NamedTuple):
         return cls(query, grad, largest, total, jnp.sum(grad.astype(total.dtype) * out.astype(total.dtype), 3))
 
 
+def logsumexp(largest: Array, total: Array) -> Array:
+    """As libraries keep a softmax, with zero for a query that sees no key."""
+    return jnp.where(total == 0, 0, largest + lax.log(total))
+
+
 def _shift(largest: Array) -> Array:
     return jnp.where(largest == -np.inf, 0, largest)[..., None]
 

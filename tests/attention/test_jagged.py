@@ -1,0 +1,54 @@
+"""Attention on jagged nested tensors, against each sequence by itself."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_matches_cpu
+
+import torch_pjrt
+
+pytestmark = pytest.mark.usefixtures("small_tiles")
+
+
+def jagged(values, offsets, lengths=None):
+    offsets, lengths = (None if x is None else torch.tensor(x).to("xla") for x in (offsets, lengths))
+    return torch.nested.nested_tensor_from_jagged(values, offsets, lengths).transpose(1, 2)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_sequences_of_other_lengths_than_their_keys(is_causal):
+    queries, keys, options = [0, 3, 3, 15, 22], [0, 9, 11, 20, 26], {"is_causal": is_causal, "enable_gqa": True}
+
+    def attend(query, key, value):
+        if query.is_xla:
+            out = F.scaled_dot_product_attention(
+                jagged(query, queries), jagged(key, keys), jagged(value, keys), **options
+            )
+            assert torch_pjrt.metrics().downloads == 0
+            return out.transpose(1, 2).values()
+        sequences = query.tensor_split(queries[1:-1]), key.tensor_split(keys[1:-1]), value.tensor_split(keys[1:-1])
+        outs = [
+            F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in each), **options) for each in zip(*sequences)
+        ]
+        return torch.cat(outs, 1).transpose(0, 1)
+
+    assert_matches_cpu(attend, torch.randn(22, 4, 6), torch.randn(26, 2, 6), torch.randn(26, 2, 3), grad=True)
+
+
+def test_gaps_between_sequences_are_ignored():
+    values = torch.randn(7, 2, 4).index_fill(0, torch.tensor([2, 6]), torch.nan)
+    x = jagged(values.to("xla"), [0, 3, 7], [2, 3])
+    found = F.scaled_dot_product_attention(x, x, x).unbind()
+    expected = [F.scaled_dot_product_attention(*[part.transpose(0, 1)] * 3) for part in (values[:2], values[3:6])]
+    torch.testing.assert_close(list(found), expected, check_device=False)
+
+
+def test_errors():
+    values = torch.ones(7, 2, 4).to("xla")
+    x = jagged(values, [0, 3, 7])
+    with pytest.raises(ValueError, match="Masks are not yet supported"):
+        F.scaled_dot_product_attention(x, x, x, values)
+    with pytest.raises(RuntimeError, match="do not fit each other"):
+        F.scaled_dot_product_attention(x, *[jagged(values, [0, 7])] * 2)
+    with pytest.raises(RuntimeError, match="the same offsets and lengths"):
+        F.scaled_dot_product_attention(x, x, jagged(values, [0, 4, 7])).values().cpu()
