@@ -1,6 +1,7 @@
 """Lower, and with a compiler also compile, the device's programs for an accelerator that is not there."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -28,8 +29,6 @@ def parse():
             parser.error("CUDA's compiler needs a GPU")
         if not isolation.library_in(options.compiler).exists():
             parser.error(f"there is no {isolation.library_in(options.compiler)}")
-    if options.llama and not options.compiler:
-        parser.error("--llama needs a compiler")
     return options
 
 
@@ -39,6 +38,7 @@ def main():
         return isolation.run_isolated([sys.executable, *sys.argv])
     target = Target(options.platform, options.compiler, options.topology)
     if options.llama:
+        os.environ["JAX_PLATFORMS"] = "cpu"
         from accelerators import llama
 
         return llama.beside_jax(target) if options.llama == "beside-jax" else llama.eight_billion(target)

@@ -44,5 +44,6 @@ def tpu_devices(folder, topology):
         raise RuntimeError("libtpu is loaded only in a network namespace of its own. Use `make tpu`.")
     from jax.experimental import topologies
 
+    os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # each worker and each rank loads it
     os.environ["TPU_LIBRARY_PATH"] = str(library_in(folder))
     return topologies.get_topology_desc(topology, "tpu").devices

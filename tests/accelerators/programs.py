@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from accelerators import stand_in
 from accelerators.forms import FORMS
 
+import torch_pjrt
 from torch_pjrt import overrides
 from torch_pjrt._distributed import loopback
 
@@ -62,6 +63,7 @@ def changing_lengths(trains):
         return losses
 
     _assert_near(results("xla"), results("cpu"))
+    assert torch_pjrt.metrics().padded_runs
 
 
 def _with_gradients(function, shapes, dtype):
@@ -113,7 +115,7 @@ def sharded_steps(strategy):
 def on_ranks(size, script, *arguments):
     store = loopback.open_store()
     shared = {"MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True", "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"JAX_NUM_CPU_DEVICES": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+    shared |= {"JAX_NUM_CPU_DEVICES": "1"}
     command = [sys.executable, "-m", "accelerators.programs", str(ROOT / script), *arguments]
     ranks = [
         subprocess.Popen(command, env=os.environ | shared | loopback.variables(rank, size)) for rank in range(size)

@@ -26,7 +26,7 @@ from torch_pjrt._runtime import client, executables
 # What libtpu 0.0.42 is known to refuse, as it looks in StableHLO. A check that only lowers goes by this.
 _REFUSED_BY_TPU = {
     "complex128": r"complex<f64>",
-    "a product or a convolution of 64-bit integers": r"stablehlo\.(dot_general|convolution).*i64>\) ->",
+    "a product or a convolution of 64-bit integers": r"stablehlo\.(dot_general|convolution).*-> tensor<\S*i64>",
     "the bits of a float64": r"stablehlo\.bitcast_convert.*f64>\) ->",
     "an LU decomposition in float64": r"@LuDecomposition.*f64>\) ->",
     "a Pallas kernel on float16": r"@tpu_custom_call.*xf16>",
@@ -46,6 +46,10 @@ class Target:
     @classmethod
     def from_variables(cls):
         return cls(**json.loads(os.environ["ACCELERATOR_TARGET"]))
+
+    @property
+    def has_own_compiler(self):
+        return self.compiler not in (None, "cpu")
 
     @functools.cached_property
     def devices(self):
@@ -67,7 +71,7 @@ def build(target, traced, compile_on_cpu, options):
     on_cpu = compile_on_cpu()
     text = _text_for(target.platform, traced)
     for what, pattern in _REFUSED_BY_TPU.items() if target.platform == "tpu" else ():
-        if target.compiler in (None, "cpu") and re.search(pattern, text):
+        if not target.has_own_compiler and re.search(pattern, text):
             raise NotImplementedError(f"a TPU's compiler refuses {what}")
     return Built(text, on_cpu, target.compiler and _compiled_for(target, traced, on_cpu, options))
 
@@ -77,7 +81,6 @@ def _text_for(platform, traced):
 
 
 def _compiled_for(target, traced, on_cpu, options):
-    """A jaxpr names the devices that it was traced for. An exported one names none."""
     platform = "cpu" if target.compiler == "cpu" else target.platform
     places = dict(zip(jax.devices(), target.devices))
 
@@ -94,12 +97,15 @@ def _compiled_for(target, traced, on_cpu, options):
         pairs = zip(arguments, shardings, strict=True)
         return [jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding) for each, sharding in pairs]
 
-    libraries = set(re.findall(r"custom_call @([\w.$]+)", _text_for(platform, traced)))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in libraries]
-    function = jax.jit(jaxpr_as_fun(traced.jaxpr), out_shardings=made)
-    exported = jax.export.export(function, platforms=[platform], disabled_checks=allowed)(*specs(given))
+    function = jaxpr_as_fun(traced.jaxpr)
+    # A sharded program's jaxpr names the devices that it was traced for. An exported one names none.
+    if any(isinstance(sharding, NamedSharding) for sharding in (*given, *made)):
+        libraries = set(re.findall(r"custom_call @([\w.$]+)", _text_for(platform, traced)))
+        allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in libraries]
+        export = jax.export.export(jax.jit(function, out_shardings=made), platforms=[platform], disabled_checks=allowed)
+        function = export(*specs(given)).call
     donated = [position for position, each in enumerate(arguments) if each.donated]
-    again = jax.jit(exported.call, donate_argnums=donated, out_shardings=list(map(moved, made)), keep_unused=True)
+    again = jax.jit(function, donate_argnums=donated, out_shardings=list(map(moved, made)), keep_unused=True)
     return again.lower(*specs(map(moved, given))).compile(options)
 
 
