@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 # The release that the project is developed on. `make versions` tries others.
 TORCH ?= torch==2.13.0
+# The TPU compiler that belongs to jax 0.10.2.
+LIBTPU ?= libtpu==0.0.42
+LIBTPU_FOLDER ?= $(VENV)-libtpu
+PLATFORM ?= cuda
 BIN := $(VENV)/bin
 # Compiling every module of torch and transformers takes longer than installing them, so Python
 # compiles those that it imports, and must be allowed to keep them.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile '$(TORCH)'
 
-.PHONY: demo test lint benchmark opinfo databases versions
+.PHONY: demo test lint benchmark opinfo databases versions lowering tpu gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -38,6 +42,21 @@ opinfo: $(VENV)/.dev
 databases: $(VENV)/.dev
 	$(BIN)/python tests/databases
 
+lowering: $(VENV)/.dev
+	$(BIN)/python tests/accelerators tpu --jobs 2
+	$(BIN)/python tests/accelerators cuda --jobs 2
+
+# libtpu stays out of .venv, where JAX would load it by itself. tests/accelerators/isolation.py says why.
+tpu: FOR_TPU := $(BIN)/python tests/accelerators tpu --compiler $(LIBTPU_FOLDER)
+tpu: $(VENV)/.dev $(LIBTPU_FOLDER)/libtpu/libtpu.so
+	$(FOR_TPU) --jobs 2
+	$(FOR_TPU) --llama beside-jax
+	$(FOR_TPU) --llama 8b --topology v5e:4x8
+
+# It installs nothing, and runs on the torch and jax that $(PYTHON) has.
+gpu:
+	$(PYTHON) tests/accelerators/gpu.py --platform $(PLATFORM) --parts '$(PARTS)'
+
 versions:
 	.ci/versions
 
@@ -53,3 +72,7 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	@echo "Installing torch, jax, torch-pjrt and the test tools into $(VENV)"
 	$(INSTALL) --editable '.[dev]'
 	@touch $@
+
+$(LIBTPU_FOLDER)/libtpu/libtpu.so: | $(BIN)/python
+	@echo "Installing $(LIBTPU) into $(LIBTPU_FOLDER)"
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(LIBTPU_FOLDER) '$(LIBTPU)'
