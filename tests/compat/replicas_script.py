@@ -6,6 +6,7 @@ import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_backend
+import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
 
 
@@ -27,6 +28,8 @@ def collectives(index, mine):
     check(xm.all_gather(mine, 1), torch.cat(everyone, 1))
     check(xm.all_gather(mine, groups=[[2, 0], [1]]), data(1) if index == 1 else torch.cat([data(2), data(0)]))
     check(xm.reduce_scatter("sum", mine, 2.0, 1, 3), 2 * total[:, index, None])
+    several = [mine, mine[:1].long(), mine * 2]
+    check(xm.reduce_scatter_bucketized("sum", several, 1.0, 1, 3), xm.reduce_scatter("sum", several, 1.0, 1, 3))
     check(xm.all_to_all(mine, 1, 0, 3), torch.cat([each[:, index, None] for each in everyone]))
     check(xm.collective_permute(mine, [[0, 1], [1, 2]]), data(index - 1) if index else torch.zeros(2, 3))
     xm.collective_broadcast([mine], 2)
@@ -36,10 +39,13 @@ def collectives(index, mine):
     check(doubled, data(2) * 6)
 
 
-def main(index, greeting):
+def main(index, greeting, wrapped):
     assert (greeting, xr.global_ordinal(), xr.local_ordinal(), xr.world_size()) == ("hello", index, index, 3)
     assert (torch_xla.device_count(), xr.global_device_count(), xr.local_device_count()) == (1, 3, 3)
     assert xm.is_master_ordinal() == (index == 0)
+    weight = wrapped.to(torch_xla.device()).weight
+    assert weight.is_xla
+    check(xm.all_gather(weight), weight.repeat(3, 1))  # as it was drawn only once
     collectives(index, data(index).to(torch_xla.device()))
     assert xm.rendezvous("here", b"x" * 99 * index) == [b"x" * 99 * each for each in range(3)]
     assert xm.mesh_reduce("sum", torch.tensor(index).to("xla"), sum) == 3
@@ -58,4 +64,4 @@ def main(index, greeting):
 
 
 if __name__ == "__main__":
-    torch_xla.launch(main, args=("hello",))
+    torch_xla.launch(main, args=("hello", xmp.MpModelWrapper(torch.nn.Linear(3, 2))))

@@ -61,15 +61,19 @@ def _reduce(
     return result if scale == 1 else (result * scale).to(tensor.dtype)
 
 
-@torch.no_grad()
-def _update(tensors: Iterable[Tensor], exchange: Callable[[Tensor], Tensor]) -> None:
-    """In place, with one collective for many tensors."""
+def _buckets(tensors: Iterable[Tensor], nbytes: float) -> Iterable[list[Tensor]]:
     buckets: dict[Any, list[Tensor]] = defaultdict(list)
     total = 0
     for tensor in tensors:
-        buckets[tensor.dtype, tensor.device, total // _BUCKET_BYTES].append(tensor)
+        buckets[tensor.dtype, tensor.device, total // max(nbytes, 1)].append(tensor)
         total += tensor.nbytes
-    for bucket in buckets.values():
+    return buckets.values()
+
+
+@torch.no_grad()
+def _update(tensors: Iterable[Tensor], exchange: Callable[[Tensor], Tensor]) -> None:
+    """In place, with one collective for many tensors."""
+    for bucket in _buckets(tensors, _BUCKET_BYTES):
         flat = exchange(torch.cat([tensor.reshape(-1) for tensor in bucket]))
         for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket])):
             tensor.copy_(part.view(tensor.shape))
@@ -99,8 +103,10 @@ def _parts(tensor: Tensor, dim: int, count: int, members: tuple[int, ...]) -> Te
 def all_reduce(
     reduce_type: str, inputs: Any, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True
 ) -> Any:
-    """One tensor gives a new one. A list of them is reduced in place."""
+    """One tensor gives a new one. A list of them is reduced in place. A lone replica does not even scale."""
     reduce = functools.partial(_reduce, _members(groups), collectives.all_reduce, reduce_type, scale)
+    if world.world_size() == 1 and reduce_type in _REDUCTIONS:
+        return inputs.clone() if isinstance(inputs, Tensor) else inputs
     if isinstance(inputs, Tensor):
         return reduce(inputs).view(inputs.shape)
     _update(inputs, reduce)
@@ -141,6 +147,33 @@ def reduce_scatter(
         return _reduce(members, collectives.reduce_scatter, reduce_type, scale, parts).view(parts.shape[1:])
 
     return _each(scatter, input, output)
+
+
+def reduce_scatter_bucketized(
+    reduce_type: str,
+    input_list: list[Tensor],
+    scale: float,
+    scatter_dim: int,
+    shard_count: int,
+    groups: Groups = None,
+    output: list[Tensor] | None = None,
+    pin_layout: bool = False,
+    bucket_cap_mb: float = 160,
+) -> list[Tensor]:
+    """As `reduce_scatter` of a list, with one collective for each bucket of tensors."""
+    for name, given in {"input_list": input_list, "output": [] if output is None else output}.items():
+        if not isinstance(given, list) or not all(isinstance(each, Tensor) for each in given):
+            raise TypeError(f"{name} must be a list of tensors, but got {type(given).__name__}.")
+    if output is not None and len(output) != len(input_list):
+        raise ValueError(f"There are {len(input_list)} inputs, but {len(output)} outputs.")
+    members, results = _members(groups), {}
+    for bucket in _buckets(input_list, bucket_cap_mb * 2**20):
+        parts = [_parts(tensor, scatter_dim, shard_count, members) for tensor in bucket]
+        joined = torch.cat([each.reshape(shard_count, each[0].numel()) for each in parts], 1)
+        mine = _reduce(members, collectives.reduce_scatter, reduce_type, scale, joined)
+        for tensor, each, flat in zip(bucket, parts, mine.split([each[0].numel() for each in parts])):
+            results[tensor] = flat.view(each.shape[1:]).clone()
+    return _each(results.__getitem__, input_list, output)
 
 
 def all_to_all(

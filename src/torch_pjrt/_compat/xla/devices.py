@@ -48,6 +48,14 @@ def device_type() -> str:
     return world.device_type_of(world.start()[0])
 
 
+def set_device_type(pjrt_device: str) -> None:
+    if module.is_initialized() and pjrt_device.upper() != world.device_type_of(client.devices()[0]):
+        raise RuntimeError(f"The device type cannot become {pjrt_device}: the device is already in use.")
+    os.environ["PJRT_DEVICE"] = pjrt_device
+    if not module.is_initialized() and not os.environ.get("JAX_PLATFORMS"):
+        jax.config.update("jax_platforms", pjrt_device.lower())
+
+
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
     if devkind not in (None, device_type()):
         raise RuntimeError(f"There is no {devkind} device, only {device_type()}. Check JAX_PLATFORMS.")
@@ -58,8 +66,11 @@ def xla_device_hw(device: _Device) -> str:
     return xla_real_devices([device])[0].partition(":")[0]
 
 
-def get_xla_supported_devices(devkind: str | None = None, max_devices: int | None = None) -> list[str] | None:
-    return [str(each) for each in devices()][:max_devices] if devkind in (None, device_type()) else None
+def get_xla_supported_devices(devkind: str | int | None = None, max_devices: int | None = None) -> list[str] | None:
+    """The first argument is `max_devices` in torch_xla 2.9, and was `devkind` before."""
+    if isinstance(devkind, int):
+        devkind, max_devices = None, devkind
+    return [str(each) for each in devices()][: max_devices or None] if devkind in (None, device_type()) else None
 
 
 def xla_real_devices(devices: Sequence[_Device] | None = None) -> list[str]:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 import torch
+from jax.experimental import mesh_utils
 
 from torch_pjrt._compat.xla import devices, world
 from torch_pjrt._device.sharding import Axes
-from torch_pjrt._distributed import marking, meshes
+from torch_pjrt._distributed import marking, meshes, shards
 
 _global_mesh: "Mesh | None" = None
 
@@ -35,6 +37,28 @@ class Mesh:
 
     def get_axis_name_idx(self, name: str) -> int | None:
         return self.axis_names.index(name) if name in self.axis_names else None
+
+
+class HybridMesh(Mesh):
+    """Each axis spans devices within a slice, by `ici_mesh_shape`, times slices, by `dcn_mesh_shape`."""
+
+    def __init__(
+        self,
+        *,
+        ici_mesh_shape: Sequence[int],
+        dcn_mesh_shape: Sequence[int] | None = None,
+        axis_names: Sequence[str] | None = None,
+    ) -> None:
+        world.start()
+        inner, outer = tuple(ici_mesh_shape), tuple(dcn_mesh_shape or [1] * len(ici_mesh_shape))
+        slices = len({getattr(device, "slice_index", 0) for device in jax.devices()})
+        if len(inner) != len(outer) or np.prod(outer) != slices:
+            raise ValueError(f"dcn_mesh_shape must have {len(inner)} axes for {slices} slices in all, but is {outer}.")
+        grid = (
+            mesh_utils.create_hybrid_device_mesh(inner, outer) if slices > 1 else mesh_utils.create_device_mesh(inner)
+        )
+        self.ici_mesh_shape, self.dcn_mesh_shape = inner, outer
+        super().__init__([jax.devices().index(device) for device in grid.flat], grid.shape, axis_names)
 
 
 def set_global_mesh(mesh: Mesh) -> None:
@@ -66,6 +90,32 @@ def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: Sequence[Any]) ->
             warnings.warn(f"A dimension of size {size} does not divide by {parts}, so it is not split.", stacklevel=2)
             spec[dim] = None
     return marking.mark_sharding(t, mesh._grid, spec)
+
+
+class _MarkBothWays(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, t: torch.Tensor, mesh: Mesh, partition_spec: Sequence[Any]) -> torch.Tensor:
+        ctx.sharding = mesh, partition_spec
+        return mark_sharding(t.clone(), mesh, partition_spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return _MarkBothWays.apply(grad, *ctx.sharding), None, None
+
+
+def mark_sharding_with_gradients(t: torch.Tensor, mesh: Mesh, partition_spec: Sequence[Any]) -> torch.Tensor:
+    """A copy with this sharding, which the gradient that flows back through it gets too."""
+    return _MarkBothWays.apply(t, mesh, partition_spec)
+
+
+def clear_sharding(t: torch.Tensor) -> torch.Tensor:
+    """Give each device of the tensor's mesh all of it."""
+    found = shards.layout(t)
+    if len(places := list(found._boxes)) < 2:
+        return t
+    axes = found.mesh or {"all": len(places)}  # XLA can choose a layout that has no mesh
+    grid = meshes.Mesh(list(axes.values()), list(axes), places)
+    return marking.mark_sharding(t, grid, [None] * t.ndim)
 
 
 @dataclass

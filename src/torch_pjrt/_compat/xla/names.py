@@ -8,12 +8,13 @@ MODULES: dict[str, dict[str, str]] = {
         "steps": "compile get_custom_compile_options set_custom_compile_options step sync",
     },
     "torch_xla.amp": {"devices": "autocast"},
+    "torch_xla.amp.syncfree": {"syncfree": "Adam AdamW SGD"},
     "torch_xla.core": {},
     "torch_xla.core.dynamo_bridge": {"dynamo": "extract_compiled_graph"},
     "torch_xla.core.xla_model": {
         "collectives": "REDUCE_AND REDUCE_MAX REDUCE_MIN REDUCE_MUL REDUCE_OR REDUCE_SUM all_gather all_reduce "
         "all_to_all broadcast_master_param collective_broadcast collective_permute mesh_reduce reduce_gradients "
-        "reduce_scatter rendezvous",
+        "reduce_scatter reduce_scatter_bucketized rendezvous",
         "devices": "get_memory_info get_rng_state get_xla_supported_devices is_xla_tensor set_rng_state xla_device "
         "xla_device_hw xla_real_devices",
         "loaders": "send_cpu_data_to_device",
@@ -27,34 +28,47 @@ MODULES: dict[str, dict[str, str]] = {
         "metrics": "clear_all clear_counters clear_metrics counter_names counter_value executed_fallback_ops "
         "metric_data metric_names metrics_report short_metrics_report"
     },
+    "torch_xla.debug.profiler": {
+        "profiling": "StepTrace Trace start_server start_trace stop_trace trace trace_detached trace_me"
+    },
     "torch_xla.distributed": {},
+    "torch_xla.distributed.fsdp": {"layers": "checkpoint_module"},
+    "torch_xla.distributed.fsdp.utils": {"layers": "checkpoint_module"},
+    "torch_xla.distributed.fsdp.wrap": {
+        "fsdp": "always_wrap_policy lambda_auto_wrap_policy size_based_auto_wrap_policy transformer_auto_wrap_policy"
+    },
     "torch_xla.distributed.parallel_loader": {"loaders": "MpDeviceLoader ParallelLoader"},
     "torch_xla.distributed.spmd": {
-        "meshes": "Mesh ShardingSpec get_1d_mesh get_global_mesh mark_sharding set_global_mesh"
+        "meshes": "HybridMesh Mesh ShardingSpec clear_sharding get_1d_mesh get_global_mesh mark_sharding "
+        "mark_sharding_with_gradients set_global_mesh"
     },
     "torch_xla.distributed.xla_backend": {},  # scripts import it to get the backend "xla", which is always there
-    "torch_xla.distributed.xla_multiprocessing": {"processes": "spawn"},
+    "torch_xla.distributed.xla_multiprocessing": {"processes": "MpModelWrapper spawn"},
     "torch_xla.experimental": {"steps": "eager_mode"},
+    "torch_xla.experimental.custom_kernel": {"layers": "flash_attention"},
+    "torch_xla.experimental.scan": {"layers": "scan"},
+    "torch_xla.experimental.scan_layers": {"layers": "scan_layers"},
+    "torch_xla.experimental.spmd_fully_sharded_data_parallel": {"fsdp": "SpmdFullyShardedDataParallel"},
     "torch_xla.runtime": {
         "devices": "addressable_device_count addressable_runtime_device_count device_type global_device_count "
-        "global_runtime_device_count initialize_cache local_device_count",
+        "global_runtime_device_count initialize_cache local_device_count set_device_type",
         "world": "global_ordinal is_spmd local_ordinal local_process_count process_count process_index use_spmd "
         "world_size",
     },
     "torch_xla.test": {},
+    "torch_xla.test.test_utils": {
+        "reporting": "close_summary_writer get_summary_writer now print_test_update print_training_update "
+        "write_to_summary"
+    },
     "torch_xla.utils": {},
+    "torch_xla.utils.checkpoint": {"layers": "checkpoint"},
     "torch_xla.utils.utils": {"loaders": "SampleGenerator"},
 }
 
 # Modules that scripts often import without using them. The import works, and each name in them raises.
 EMPTY_MODULES = {
-    "torch_xla.amp.syncfree": "the optimizers of torch.optim",
     "torch_xla.backends": "torch.set_float32_matmul_precision",
     "torch_xla.core.functions": "torch.distributed.nn.functional",
-    "torch_xla.debug.profiler": "torch.profiler, or jax.profiler for XLA's side",
-    "torch_xla.distributed.fsdp": "torch_pjrt.spmd.shard_module(model, mesh, fsdp=axis)",
-    "torch_xla.test.test_utils": "print, or torch.utils.tensorboard",
-    "torch_xla.utils.checkpoint": "torch.utils.checkpoint",
     "torch_xla.utils.serialization": "torch.save and torch.load, or torch_pjrt.spmd.save and load",
 }
 
@@ -67,17 +81,17 @@ ADVICE = {
     "torch_xla.core.xla_model": "torch.distributed for collectives, and torch.xla for the device",
     "torch_xla.core.xla_model.get_stablehlo": "torch_pjrt.stablehlo",
     "torch_xla.debug": "torch_pjrt.metrics and torch_pjrt.explain",
+    "torch_xla.debug.profiler": "torch.profiler, or jax.profiler for XLA's whole trace",
     "torch_xla.distributed": 'torch.distributed with the backend "xla"',
+    "torch_xla.distributed.fsdp": "torch's fully_shard, and torch.distributed.checkpoint to save",
     "torch_xla.distributed.spmd": "torch_pjrt.spmd",
     "torch_xla.distributed.spmd.debugging": "print(torch_pjrt.spmd.layout(tensor))",
     "torch_xla.distributed.xla_multiprocessing": "torch_xla.launch, and build the model in each process",
     "torch_xla.experimental.custom_kernel": "torch_pjrt.jax_op",
     "torch_xla.experimental.distributed_checkpoint": "torch_pjrt.spmd.save and load",
-    "torch_xla.experimental.scan": "a Python loop",
-    "torch_xla.experimental.scan_layers": "a Python loop",
-    "torch_xla.experimental.spmd_fully_sharded_data_parallel": EMPTY_MODULES["torch_xla.distributed.fsdp"],
     "torch_xla.runtime": "torch.xla, torch.distributed, or jax.devices()",
     "torch_xla.stablehlo": "torch_pjrt.export",
+    "torch_xla.utils.checkpoint": "torch.utils.checkpoint",
     "torch_xla": "plain PyTorch, as on any other device",
 }
 

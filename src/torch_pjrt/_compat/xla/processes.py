@@ -43,6 +43,17 @@ def spawn(
         torch.multiprocessing.start_processes(_run, (count, store.port, fn, args), count, True, daemon, start_method)
 
 
+class MpModelWrapper:
+    """A model that is built once, before `launch`. The processes move it to their devices one at a time."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model, self._moving = model, torch.multiprocessing.get_context("spawn").Lock()
+
+    def to(self, device: torch.device | str) -> torch.nn.Module:
+        with self._moving:
+            return self._model.to(device)
+
+
 def _process_count(wanted: int | None) -> int:
     """Another process counts the devices, as this one would then keep them from its children."""
     environment = dict(os.environ)
