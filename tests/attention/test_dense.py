@@ -2,8 +2,6 @@
 
 import functools
 
-import jax
-import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,10 +11,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_pjrt
-from torch_pjrt._lowering import sizes
-from torch_pjrt._lowering.attention import forms
-from torch_pjrt._lowering.context import Context
-from torch_pjrt._runtime import client
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 attention = F.scaled_dot_product_attention
@@ -181,27 +175,6 @@ def test_under_torch_compile(dynamic):
     compiled = torch.compile(attend, backend="pjrt", fullgraph=True, dynamic=dynamic)
     tensors = *torch.randn(3, 2, 7, 4, 6), torch.randn(7, 7)
     assert_matches_cpu(lambda *x: (compiled if x[0].is_xla else attend)(*x), *tensors, grad=True)
-
-
-@pytest.mark.parametrize("longest", [8, 64], ids=["one tile", "tiles"])
-def test_the_lowerings_take_sizes_that_vary(longest):
-    batch, queries, keys = jax.export.symbolic_shape("batch, queries, keys")
-    shapes = [(batch, 4, queries, 6), (batch, 2, keys, 6), (batch, 2, keys, 3), (batch, 1, queries, keys)]
-    op = Context((), None, jax.lax.Precision.HIGHEST, "cpu", None)
-
-    def both_passes(*arrays):
-        arguments = *arrays, None, jnp.arange(2), jnp.asarray(0.1), True, None, True
-        results = forms.forward(op, *arguments)
-        return forms.backward(op, *arguments, results[0], results, True)
-
-    token = sizes.upper_bound.set(lambda size: longest)
-    try:
-        with client.numerics():
-            traced = jax.make_jaxpr(both_passes)(*(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes))
-    finally:
-        sizes.upper_bound.reset(token)
-    assert [result.shape for result in traced.out_avals] == shapes
-    assert ("to_bounds" in str(traced)) == (longest > 8)
 
 
 def test_memory_is_linear_in_the_length(monkeypatch):

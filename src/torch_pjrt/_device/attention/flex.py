@@ -109,6 +109,7 @@ def _function_for(call: _Call) -> ArrayFunction:
         lambda op, _token, arrays, _numbers: lower(op, settings, *arrays),
         label="flex_attention_backward" if is_backward else "flex_attention",
         identity=None if None in identities else digest_of(("flex_attention", identities, options)),
+        serves_any_size=False,
     )
 
     def prepare(tensors: list[Tensor], _numbers: Any) -> tuple[Lowering, list[Any]]:

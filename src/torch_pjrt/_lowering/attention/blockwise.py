@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._lowering import sizes
-from torch_pjrt._lowering.attention.tiles import Attention, Rule, Saved, Softmax, Span, Tile, added
+from torch_pjrt._lowering.attention.tiles import Attention, Rule, Saved, Softmax, Span, Tile, added, grouped
 from torch_pjrt._lowering.context import PASSED
 from torch_pjrt._lowering.dtypes import opmath
 
@@ -87,6 +87,13 @@ def _grid(attention: Attention, query: Array, key: Array) -> tuple[_Blocks, _Blo
     return _Blocks(query.shape[2], rows), _Blocks(key.shape[2], columns)
 
 
+def _ungrouped(x: Array, heads: Any) -> Array:
+    """Padded heads would shift the groups, so where their number varies, each head of queries gets its own keys."""
+    if x.shape[1] in (1, heads) or not sizes.varies(heads, x.shape[1]):
+        return x
+    return jnp.take(x, lax.iota(np.int32, heads) // jnp.asarray(heads // x.shape[1], np.int32), 1, mode="clip")
+
+
 def forward(attention: Attention, query: Array, key: Array, value: Array) -> tuple[list[Array], Array | None]:
     """The result with each query's largest score and total, and the code of the rule's checks."""
     if is_one_tile(attention.op.platform, query.shape[2], key.shape[2]):
@@ -94,7 +101,7 @@ def forward(attention: Attention, query: Array, key: Array, value: Array) -> tup
         return softmax.finished(query.dtype), code
     queries, keys = _grid(attention, query, key)
     shapes = [(*query.shape[:3], value.shape[3]), query.shape[:3], query.shape[:3]]
-    query, key, value = map(sizes.to_bounds, (query, key, value))
+    query, key, value = (sizes.to_bounds(_ungrouped(x, query.shape[1])) for x in (query, key, value))
 
     def nothing_seen(length: int) -> Softmax:
         zeros = jnp.zeros((*query.shape[:2], length), opmath(query.dtype))
@@ -128,7 +135,8 @@ def backward(attention: Attention, saved: Saved, key: Array, value: Array, sourc
         *grads, sums = attention.backward(saved, key, value, tile, sums)
         return [grad.astype(source.dtype) for grad, source in zip([*grads, *sums], sources)]
     queries, keys = _grid(attention, saved.query, key)
-    saved, key, value = Saved(*map(sizes.to_bounds, saved)), sizes.to_bounds(key), sizes.to_bounds(value)
+    key_heads, sources[1:3] = key.shape[1], [_ungrouped(x, saved.query.shape[1]) for x in (key, value)]
+    saved, (key, value) = Saved(*map(sizes.to_bounds, saved)), map(sizes.to_bounds, sources[1:3])
 
     def row_step(row: Array, grads: list[Array]) -> list[Array]:
         rows = queries.span(row)
@@ -146,5 +154,6 @@ def backward(attention: Attention, saved: Saved, key: Array, value: Array, sourc
         return [added(grads[0], query_grad, rows), *others]
 
     zeros = [jnp.zeros(tuple(map(sizes.bound, source.shape)), opmath(source.dtype)) for source in sources]
-    grads = queries.fold(row_step, zeros)
-    return [sizes.from_bounds(grad.astype(source.dtype), source.shape) for grad, source in zip(grads, sources)]
+    grads = [sizes.from_bounds(grad, source.shape) for grad, source in zip(queries.fold(row_step, zeros), sources)]
+    grads[1:3] = [x if x.shape[1] == key_heads else grouped(x, key_heads).sum(2) for x in grads[1:3]]
+    return [grad.astype(source.dtype) for grad, source in zip(grads, sources)]

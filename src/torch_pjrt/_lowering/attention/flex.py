@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.attention import blockwise
 from torch_pjrt._lowering.attention.tiles import Attention, Saved, Span, Tile
-from torch_pjrt._lowering.context import PASSED, Context, Unsupported
+from torch_pjrt._lowering.context import PASSED, Context
 
 _LOG_2 = float(np.log(2))  # torch's op keeps its statistics in base 2
 
@@ -78,8 +77,6 @@ def _listed_blocks(counts: Array, indices: Array, query: Array, columns: int) ->
 
 def _attention(op: Context, settings: Settings, query: Array, key: Array, rest: Sequence[Array]) -> Attention:
     """`rest` is the block mask's two lists, then the user's tensors."""
-    if any(sizes.varies(*x.shape) for x in (query, key, *rest)):
-        raise Unsupported("its functions were captured for fixed sizes")
     columns = -(-key.shape[2] // settings.block_sizes[1])
     partial, full = (_listed_blocks(rest[at], rest[at + 1], query, columns) for at in (0, 2))
     return Attention(op, _Rule(op, settings, partial, full, rest[4:]), settings.scale)

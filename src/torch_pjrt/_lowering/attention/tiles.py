@@ -136,13 +136,13 @@ class Attention(NamedTuple):
         return scores if tile.counts is None else jnp.where(tile.counts, scores, -np.inf), code
 
     def _by_key(self, x: Array, key: Array) -> Array:
-        return self._product(_grouped(x, key.shape[1]), key, [4], [3]).reshape(*x.shape[:3], key.shape[2])
+        return self._product(grouped(x, key.shape[1]), key, [4], [3]).reshape(*x.shape[:3], key.shape[2])
 
     def _over_keys(self, weights: Array, x: Array) -> Array:
-        return self._product(_grouped(weights, x.shape[1]), x, [4], [2]).reshape(*weights.shape[:3], x.shape[3])
+        return self._product(grouped(weights, x.shape[1]), x, [4], [2]).reshape(*weights.shape[:3], x.shape[3])
 
     def _over_queries(self, weights: Array, x: Array, heads: Any) -> Array:
-        return self._product(_grouped(weights, heads), _grouped(x, heads), [2, 3], [2, 3])
+        return self._product(grouped(weights, heads), grouped(x, heads), [2, 3], [2, 3])
 
     def _product(self, a: Array, b: Array, a_axes: Sequence[int], b_axes: Sequence[int]) -> Array:
         wide = opmath(b.dtype)
@@ -151,7 +151,7 @@ class Attention(NamedTuple):
         return lax.dot_general(a.astype(dtype), b.astype(dtype), axes, self.op.precision, wide)
 
 
-def _grouped(x: Array, heads: Any) -> Array:
+def grouped(x: Array, heads: Any) -> Array:
     return x.reshape(x.shape[0], heads, 1 if heads == x.shape[1] else x.shape[1] // heads, *x.shape[2:])
 
 
