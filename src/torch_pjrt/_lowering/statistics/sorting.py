@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.axes import along
 from torch_pjrt._lowering.context import Context, Unsupported
 from torch_pjrt._lowering.dtypes import convert, is_floating
@@ -91,7 +92,7 @@ def bisect(edges: Array, values: Array, right: bool) -> Array:
         return jnp.where(goes_left, low, middle + 1), jnp.where(goes_left, middle, high)
 
     start = jnp.zeros(values.shape, np.int64)
-    return lax.fori_loop(0, size.bit_length(), halve, (start, start + size))[0] if size else start
+    return lax.fori_loop(0, sizes.bound(size).bit_length(), halve, (start, start + size))[0] if size else start
 
 
 @lowers("searchsorted.Tensor searchsorted.Scalar", runtime=["self"])
