@@ -30,6 +30,7 @@ pytestmark = pytest.mark.cpu_platform
 def test_the_cpus_kernel(shapes, dtype, is_causal, monkeypatch):
     pieces, run = [], library.run
     monkeypatch.setattr(cpu_flash, "LEAST_FLOPS", 0)
+    monkeypatch.setattr(cpu_flash, "LEAST_ROWS", 2)
     monkeypatch.setattr(library, "LEAST_FLOPS_OF_A_PIECE", 1)
     monkeypatch.setattr(library, "THREADS", 3)
     monkeypatch.setattr(library, "run", lambda *arguments: pieces.append(arguments) or run(*arguments))

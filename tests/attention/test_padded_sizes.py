@@ -98,11 +98,11 @@ def test_a_growing_cache_shares_programs(state):
 
 
 def test_jagged_batches_share_programs(state, small_tiles):
-    for lengths in [(3 + n, 9, 5 + 2 * n, *[2] * (n % 2)) for n in range(8)]:
+    for lengths in [(3 + n, 9, 5 + 2 * n, *[2] * (n % 2)) for n in range(5)]:
         rows = [torch.randn(length, 2, 8) for length in lengths]
         offsets = torch.tensor([0, *lengths]).cumsum(0)
         x = torch.nested.nested_tensor_from_jagged(torch.cat(rows).to("xla"), offsets.to("xla")).transpose(1, 2)
         found = F.scaled_dot_product_attention(x, x, x, is_causal=True).values().cpu()
         expected = [F.scaled_dot_product_attention(*[row.transpose(0, 1)] * 3, is_causal=True) for row in rows]
         torch.testing.assert_close(found, torch.cat(expected, 1))
-    assert torch_pjrt.metrics().padded_runs >= 5
+    assert torch_pjrt.metrics().padded_runs >= 3

@@ -1,5 +1,6 @@
 """torch's own flash attention for the CPU, called from the program."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,9 +18,10 @@ from torch_pjrt._lowering.dtypes import opmath
 
 TAKES_MASKS = True
 LEAST_FLOPS = 1e6  # for less, a call costs more than it saves
+LEAST_ROWS = 256  # of a piece: with fewer queries, the kernel works in smaller blocks
 _LARGEST_BOOLEAN_MASK = 1 << 24  # the kernel needs it as floats, and skips nothing that it hides
 _PIECES_OF_A_THREAD = 4  # they even out the load, and each holds its results twice for a while
-_SWAP = (0, 2, 1, 3)
+_SWAP, _ALL = (0, 2, 1, 3), slice(None)
 aten = torch.ops.aten
 either = library.either
 
@@ -63,7 +65,8 @@ def _enough_heads(query: Array, key: Array, value: Array) -> list[Array]:
 def _run(
     kernel: Any, operands: list[Array], masks: Sequence[Array], results: list[Spec], is_causal: bool, scale: float
 ) -> list[Array]:
-    query, key = operands[:2] if len(operands) == 3 else operands[1:3]
+    is_forward = len(operands) == 3
+    query, key = operands[:2] if is_forward else operands[1:3]
     masks = [jnp.where(m, 0, -np.inf).astype(query.dtype) if m.dtype == bool else m for m in masks]
     masks = [m.astype(query.dtype) if query.dtype == np.float64 else m for m in masks]
 
@@ -77,9 +80,11 @@ def _run(
             tuple(view.permute(*_SWAP) if is_by_position(x) else view for view, x in zip(each, arrays))
             for each, arrays in ((given, operands), (made, results))
         )
-        for batch, heads in _cuts(query, key):
-            mask = _part(views[0], batch, heads, key.shape[1]) if masks else None
-            inputs, into = ([_part(view, batch, heads, key.shape[1]) for view in each] for each in (given, made))
+        for batch, heads, rows in _cuts(query, key, cuts_rows=is_forward and not is_causal):
+            part = functools.partial(_part, batch=batch, heads=heads, key_heads=key.shape[1])
+            mask = part(views[0], rows) if masks else None
+            inputs = [part(given[0], rows), *(part(view, _ALL) for view in given[1:])]
+            into = [part(view, rows) for view in made]
             yield Call(kernel, *inputs, 0.0, is_causal, attn_mask=mask, scale=scale, into=into)
 
     arrays = [x.transpose(_SWAP) if is_by_position(x) else x for x in operands]
@@ -88,16 +93,19 @@ def _run(
     return [x.transpose(_SWAP) if is_by_position(spec) else x for x, spec in zip(made, results)]
 
 
-def _cuts(query: Array, key: Array) -> Iterator[tuple[slice, slice]]:
-    """Of the batch and of the keys' heads."""
+def _cuts(query: Array, key: Array, cuts_rows: bool) -> Iterator[tuple[slice, slice, slice]]:
+    """Of the batch, the keys' heads and the queries. Causality and the keys' gradients need all queries together."""
     flops = _flops(query, key)
     threads = library.piece_count(flops)
     count = threads * max(1, min(_PIECES_OF_A_THREAD, int(flops / threads / library.LEAST_FLOPS_OF_A_PIECE)))
     batches = library.cut(query.shape[0], count)
-    return itertools.product(batches, library.cut(key.shape[1], -(-count // len(batches))))
+    heads = library.cut(key.shape[1], -(-count // len(batches)))
+    rest = -(-count // (len(batches) * len(heads)))
+    return itertools.product(batches, heads, library.cut(query.shape[2], rest, LEAST_ROWS) if cuts_rows else [_ALL])
 
 
-def _part(view: View, batch: slice, heads: slice, key_heads: int) -> View:
+def _part(view: View, rows: slice, batch: slice, heads: slice, key_heads: int) -> View:
+    """An axis of size one is shared."""
     group = view.shape[1] // key_heads
-    own_heads = slice(heads.start * group, heads.stop * group)
-    return view[slice(None) if view.shape[0] == 1 else batch, slice(None) if view.shape[1] == 1 else own_heads]
+    parts = batch, slice(heads.start * group, heads.stop * group), rows
+    return view[tuple(_ALL if size == 1 else part for size, part in zip(view.shape, parts))]
