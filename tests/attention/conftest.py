@@ -12,4 +12,4 @@ def small_tiles(monkeypatch):
 
 @pytest.fixture
 def replayed(auto_mode, state, monkeypatch):
-    monkeypatch.setattr(state.history, "reason_to_replay", lambda graph: "a test asks for it")
+    monkeypatch.setattr(state.history, "reason_to_replay", lambda *_: "a test asks for it")

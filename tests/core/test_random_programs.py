@@ -99,7 +99,7 @@ def test_compiled(seed):
 
 @pytest.mark.parametrize("seed", range(100, 140))
 def test_replayed(seed, auto_mode, state):
-    state.history.reason_to_replay = lambda graph: "the test says so"
+    state.history.reason_to_replay = lambda *_: "the test says so"
     assert run(seed, "xla") == run(seed, "cpu")
     assert torch_pjrt.metrics().replays
 
