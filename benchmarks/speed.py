@@ -1,69 +1,110 @@
-"""Step time on the device beside eager PyTorch and Inductor. A time counts only if its result agrees with eager's."""
+"""Step time on the device beside the fastest of its peers. A time counts only if its result agrees with eager's.
+
+Each runner has a process of its own. They take turns, and each ratio is between times of the same round.
+"""
 
 import argparse
+import contextlib
+import functools
 import statistics
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import limits
 import torch
-from harness import in_new_process, median_seconds, peak_megabytes, print_table, seconds_of
-from torch.utils.flop_counter import FlopCounterMode
+from harness import (
+    in_turns,
+    keep_freed_memory,
+    median_seconds,
+    peak_megabytes,
+    print_table,
+    ratios,
+    resident_process,
+    seconds_of,
+    with_spread,
+)
 from workloads import TOO_LARGE_FOR_A_CPU, WORKLOADS
 
+
+@dataclass
+class Runner:
+    device: str
+    backend: str | None = None  # of torch.compile
+    keeps_memory: bool = False  # whether it gets the allocator settings that the device makes
+    variables: dict[str, str] = field(default_factory=dict)
+
+
 RUNNERS = {
-    "cpu": ("cpu", {}),
-    "cpu+malloc": ("cpu", {}),  # with the allocator settings that the device makes
-    "inductor": ("cpu", {"backend": "inductor"}),
-    "cuda": ("cuda", {}),
-    "cuda+inductor": ("cuda", {"backend": "inductor"}),
-    "xla": ("xla", {}),
-    "xla+compile": ("xla", {"backend": "pjrt"}),
+    "cpu": Runner("cpu"),
+    "cpu+malloc": Runner("cpu", keeps_memory=True),
+    "inductor": Runner("cpu", "inductor", keeps_memory=True),
+    "cuda": Runner("cuda"),
+    "cuda+inductor": Runner("cuda", "inductor"),
+    "xla": Runner("xla"),
+    "xla+auto": Runner("xla", variables={"TORCH_PJRT_MODE": "auto"}),
+    "xla-libraries": Runner("xla", variables={"TORCH_PJRT_LIBRARY_KERNELS": "off"}),
+    "xla+compile": Runner("xla", "pjrt"),
 }
+IMPORTED = ["workloads", "transformers.modeling_utils"]  # not torch_pjrt, which reads its variables on import
+_steps: list[Callable[[], torch.Tensor]] = []  # in a runner's process, its own
 
 
 @dataclass
 class Measurement:
-    seconds: float
     first_seconds: float  # of the first three steps
-    peak_megabytes: int
     result: list[float]  # of the third step, which depends on two updates
     fallbacks: int
-    flops: int  # counted for eager runners only
+    seconds: list[float] = field(default_factory=list)  # of a step, in each round
+    peak_megabytes: int = 0
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
 
 
-def measure(name: str, runner: str, budget: float) -> Measurement:
-    device, compile_options = RUNNERS[runner]
-    if device == "xla":
+def warm_up(name: str, runner: Runner) -> Measurement:
+    if runner.device == "xla":
         import torch_pjrt
-    if runner == "cpu+malloc":
-        from torch_pjrt._runtime import tuning
-
-        tuning.prepare_process("cpu")
+    if runner.keeps_memory:
+        keep_freed_memory()
     torch.backends.cudnn.allow_tf32 = False  # the device computes float32 convolutions in float32
     torch.manual_seed(0)
-    step, results = WORKLOADS[name]().step_on(device, **compile_options), []
+    step, results = (
+        WORKLOADS[name]().step_on(runner.device, **{"backend": runner.backend} if runner.backend else {}),
+        [],
+    )
     first = seconds_of(lambda: results.extend(step() for _ in range(3)))
-    fallbacks = sum(torch_pjrt.metrics().fallbacks.values()) if device == "xla" else 0
-    seconds, peak = median_seconds(step, budget), peak_megabytes()
-    flops = count_flops(step) if runner in ("cpu", "cuda") else 0
-    return Measurement(seconds, first, peak, results[-1].flatten().tolist(), fallbacks, flops)
+    fallbacks = sum(torch_pjrt.metrics().fallbacks.values()) if runner.device == "xla" else 0
+    _steps.append(step)
+    return Measurement(first, results[-1].flatten().tolist(), fallbacks)
 
 
-def count_flops(step: Callable[[], torch.Tensor]) -> int:
-    """In matrix products and convolutions."""
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        step()
-    return counter.get_total_flops()
+def time_steps(budget: float) -> float:
+    """The first step is left out: it refills the caches, and no work of the step before it is still running."""
+    _steps[0]()
+    seconds = median_seconds(_steps[0], budget, fewest=1)
+    if "torch_pjrt" in sys.modules:
+        torch.xla.synchronize()  # or the update would run in the next runner's time
+    return seconds
 
 
-def matmul_rate(side: int) -> float:
-    """The FLOP/s of a large float32 product on the device."""
-    import torch_pjrt
+def take_turn(process: Executor, budget: float) -> float:
+    return process.submit(time_steps, budget).result()
 
-    a, b = torch.randn(2, side, side).to("xla")
-    return 2 * side**3 / median_seconds(lambda: (a @ b, torch_pjrt.sync(wait=True)))
+
+def measure(name: str, runners: Sequence[str], rounds: int, budget: float) -> dict[str, Measurement]:
+    with contextlib.ExitStack() as stack:
+        processes = {
+            each: stack.enter_context(resident_process(IMPORTED, **RUNNERS[each].variables)) for each in runners
+        }
+        runs = {each: process.submit(warm_up, name, RUNNERS[each]).result() for each, process in processes.items()}
+        timers = {each: functools.partial(take_turn, process, budget / rounds) for each, process in processes.items()}
+        for each, seconds in in_turns(timers, rounds).items():
+            runs[each].seconds, runs[each].peak_megabytes = seconds, processes[each].submit(peak_megabytes).result()
+    return runs
 
 
 def agrees(found: list[float], expected: list[float]) -> bool:
@@ -92,8 +133,8 @@ def draw_chart(speedups: dict[str, dict[str, float]], baseline: str, path: Path)
     figure.savefig(path, dpi=110)
 
 
-def main() -> int:
-    usual = [name for name in WORKLOADS if name not in TOO_LARGE_FOR_A_CPU]
+def parse_options() -> argparse.Namespace:
+    usual = [name for name in WORKLOADS if name not in (*TOO_LARGE_FOR_A_CPU, "gpt2_bf16_train")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=usual)
     parser.add_argument("--baseline", choices=["cpu", "cuda"], default="cpu", help="the device that runs eagerly")
@@ -102,40 +143,61 @@ def main() -> int:
         "--runners",
         nargs="*",
         choices=RUNNERS,
-        default=["cpu+malloc", "inductor", "xla+compile"],
+        default=["cpu+malloc", "inductor", "xla-libraries"],
         help="besides the baseline and xla",
     )
-    parser.add_argument("--seconds", type=float, default=3.0, help="of timed steps, for each workload and runner")
+    parser.add_argument("--rounds", type=int, default=3, help="how many turns each runner gets")
+    parser.add_argument("--seconds", type=float, default=1.5, help="of timed steps, for each workload and runner")
     parser.add_argument("--chart", type=Path, help="draw the speedups into this image")
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = parse_options()
     baseline = options.baseline
-    runners = [runner for runner in RUNNERS if runner in ("xla", *options.runners) and runner != baseline]
-    speedups: dict[str, dict[str, float]] = {runner: {} for runner in runners}
-    rate = in_new_process(matmul_rate, 2048 if baseline == "cpu" else 8192)
+    runners = [runner for runner in RUNNERS if runner in (baseline, "xla", *options.runners)]
+    ours = [runner for runner in runners if RUNNERS[runner].device == "xla"]
+    speedups: dict[str, dict[str, float]] = {runner: {} for runner in runners if runner != baseline}
+    leads: dict[str, list[float]] = {runner: [] for runner in ours}
+    with resident_process(IMPORTED) as process:
+        machine = process.submit(limits.Machine.measure, baseline).result()
+
+    def row(name: str) -> list[str]:
+        runs = measure(name, runners, options.rounds, options.seconds)
+        eager, xla = runs[baseline], runs["xla"]
+        right = {runner: run for runner, run in runs.items() if agrees(run.result, eager.result)}
+        peer = min((runner for runner in right if runner not in ours), key=lambda runner: runs[runner].median)
+        for runner in right.keys() - {baseline}:
+            speedups[runner][name] = statistics.median(ratios(eager.seconds, runs[runner].seconds))
+        cells = dict.fromkeys(ours, "WRONG")
+        for runner in right.keys() & cells.keys():
+            by_round, fallbacks = ratios(runs[peer].seconds, runs[runner].seconds), runs[runner].fallbacks
+            leads[runner].append(statistics.median(by_round))
+            cells[runner] = with_spread(by_round) + (f", {fallbacks} fallbacks" if fallbacks else "")
+        with resident_process(IMPORTED) as process:
+            least, reason = process.submit(machine.least_seconds, name).result()
+        wrong_peers = "".join(f", {runner} WRONG" for runner in runners if runner not in (*right, *ours))
+        times = f"{eager.median * 1e3:.1f}", f"{runs[peer].median * 1e3:.1f} ({peer}){wrong_peers}"
+        share, memory = f"{least / xla.median:.0%} ({reason})", f"{xla.peak_megabytes} / {eager.peak_megabytes}"
+        return [name, *times, *cells.values(), share, f"{xla.first_seconds:.1f}", memory]
 
     def rows() -> Iterator[list[str]]:
-        for name in options.workloads:
-            runs = {runner: in_new_process(measure, name, runner, options.seconds) for runner in [baseline, *runners]}
-            eager, xla, cells = runs[baseline], runs["xla"], []
-            for runner in runners:
-                if agrees(runs[runner].result, eager.result):
-                    speedups[runner][name] = eager.seconds / runs[runner].seconds
-                cell = f"{speedups[runner][name]:.2f}" if name in speedups[runner] else "WRONG"
-                cells.append(cell + (f" ({runs[runner].fallbacks} fallbacks)" if runs[runner].fallbacks else ""))
-            share = eager.flops / rate / xla.seconds
-            memory = f"{xla.peak_megabytes} / {eager.peak_megabytes}"
-            yield [name, f"{eager.seconds * 1e3:.1f}", *cells, f"{share:.0%}", f"{xla.first_seconds:.1f}", memory]
-        means = [
-            f"{statistics.geometric_mean(by_name.values()):.2f}" if by_name else "" for by_name in speedups.values()
-        ]
-        yield ["geometric mean", "", *means, "", "", ""]
+        yield from map(row, options.workloads)
+        yield ["geometric mean", "", "", *(mean_of(each) for each in leads.values()), "", "", ""]
 
-    print(f"Speed as a multiple of {baseline.upper()} eager. The float32 matmul limit is {rate / 1e9:.0f} GFLOP/s.\n")
+    print(f"Speed as a multiple of the fastest peer's: the median of {options.rounds} rounds, and their range.")
+    print(f"The limits are {machine}.\n")
     about_xla = ["xla: of the limit", "xla: first 3 steps, s", f"peak host MB: xla / {baseline}"]
-    print_table(["workload", f"{baseline}, ms", *runners, *about_xla], rows())
+    print_table(["workload", f"{baseline}, ms", "fastest peer, ms", *ours, *about_xla], rows())
+    means = ", ".join(f"{runner} {mean_of([*by_name.values()])}" for runner, by_name in speedups.items())
+    print(f"\nGeometric means, as multiples of {baseline.upper()} eager: {means}.")
     if options.chart:
         draw_chart(speedups, baseline, options.chart)
     return int(any(len(by_name) < len(options.workloads) for by_name in speedups.values()))
+
+
+def mean_of(values: Sequence[float]) -> str:
+    return f"{statistics.geometric_mean(values):.2f}" if values else ""
 
 
 if __name__ == "__main__":

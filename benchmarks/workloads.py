@@ -83,6 +83,14 @@ def llama_train() -> Workload:
     return Workload(llama(), (torch.randint(1, 8192, (4, 256)),), next_token_loss, trains=True)
 
 
+def llama_bf16_train() -> Workload:
+    return replace(llama_train(), autocast=True)
+
+
+def llama_long_train() -> Workload:
+    return Workload(llama(), (torch.randint(1, 8192, (1, 2048)),), next_token_loss, trains=True)
+
+
 def llama_generate() -> Workload:
     prompt = torch.randint(1, 8192, (1, 16))
     return Workload(llama(), (prompt,), lambda model, x: model.generate(x, max_new_tokens=32, do_sample=False))
@@ -125,7 +133,8 @@ def convnext_infer() -> Workload:
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     make.__name__: make
     for make in [
-        *(mlp_train, gpt2_train, llama_train, resnet18_train, vit_train, t5_train, gpt2_bf16_train),
+        *(mlp_train, gpt2_train, llama_train, llama_long_train, resnet18_train, vit_train, t5_train),
+        *(llama_bf16_train, gpt2_bf16_train),
         *(bert_infer, resnet50_infer, convnext_infer, llama_generate, gpt2_124m_bf16_train),
     ]
 }
