@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.axes import along, axes_of
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath, widen
@@ -146,7 +147,9 @@ def _variance(x: Array, dims: Dims, correction: Number | None) -> tuple[Array, A
     x, axes = widen(x), axes_of(x, dims)
     mean = jnp.expand_dims(_mean(x, axes), axes)
     squares = ((x - mean) * jnp.conj(x - mean)).real.sum(axes)
-    freedom = convert(count_of(x, axes) - (1 if correction is None else correction), squares.dtype)
+    count = count_of(x, axes)
+    given = jnp.asarray(count, squares.dtype) if sizes.varies(count) else count
+    freedom = convert(given - (1 if correction is None else correction), squares.dtype)
     return exact_divide(squares, jnp.maximum(freedom, 0)), mean
 
 

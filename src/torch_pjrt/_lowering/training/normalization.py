@@ -1,5 +1,6 @@
 """Batch, layer and group normalization."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -95,7 +96,7 @@ def batch_norm(
     y = _affine(x - mean, _affine(inverse_std, _channels(weight, x), None), _channels(bias, x))
     if not training:
         return _as_results(op, y, *(jnp.zeros(spec.shape) for spec in op.results[1:]))
-    count = jnp.asarray(x.size // max(1, x.shape[1]), x.dtype)
+    count = jnp.asarray(x.shape[0] * math.prod(x.shape[2:]), x.dtype)
     updates = [
         convert(momentum, x.dtype) * observed.ravel() + convert(1 - momentum, x.dtype) * widen(running)
         for running, observed in ((running_mean, mean), (running_var, variance * (count / (count - 1))))
