@@ -1,5 +1,8 @@
 """Products and convolutions by torch's libraries, on the CPU platform."""
 
+import collections
+
+import forced_padding
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -127,7 +130,7 @@ def test_a_small_map_with_many_filters_is_a_product(kernels):
 
 def test_any_conv_general_dilated(kernels):
     x, weight = whole_numbers(2, 9, 8, 6).numpy(), whole_numbers(3, 2, 3, 10).numpy()
-    for padding, is_served in [([(1, 0), (0, 0)], False), ([(1, 1), (2, 2)], True)]:
+    for padding, is_served in [([(-1, 0), (0, 0)], False), ([(1, -2), (0, 3)], True), ([(1, 1), (2, 2)], True)]:
         options = ((2, 1), padding, None, (1, 2), ("NHWC", "HWIO", "NHWC"), 2)
         found = run(lambda x, w, options=options: convolution.conv_general_dilated(x, w, *options), x, weight)
         np.testing.assert_array_equal(found, lax.conv_general_dilated(x, weight, *options))
@@ -168,6 +171,20 @@ def test_sizes_that_vary_give_plain_primitives():
     operands, results = [features, image, weight], [image, weight, (48,)]
     assert library.either_p in primitives("convolution_backward", results, operands, None, *geometry, [True] * 3)
     sizes.upper_bound.reset(token)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "kernel"),
+    [
+        (F.linear, [(51, 71), (38, 71), (38,)], PRODUCT),
+        (lambda x, weight: F.conv2d(x, weight, None, 2, 1), [(4, 5, 18, 15), (20, 5, 3, 3)], FORWARD),
+    ],
+)
+def test_a_padded_program_calls_them_at_its_bounds(function, shapes, kernel, kernels, monkeypatch):
+    forced_padding.install(monkeypatch.setattr)
+    monkeypatch.setattr(forced_padding, "outcomes", collections.Counter())
+    assert_exact(function, *(whole_numbers(*shape) for shape in shapes))
+    assert kernel in kernels and forced_padding.outcomes and set(forced_padding.outcomes) <= {"all", "some"}
 
 
 def test_a_new_process_loads_such_a_program_starts_no_openmp_team_and_can_fork(tmp_path):

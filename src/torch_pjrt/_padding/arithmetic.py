@@ -6,24 +6,19 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from torch_pjrt._lowering.cpu import library, products
+from torch_pjrt._lowering.dtypes import is_floating
+from torch_pjrt._lowering.primitives import ELEMENTWISE
 from torch_pjrt._lowering.sizes import varies
 from torch_pjrt._padding.arrays import NoRule, Padded, bound_of, full_axis, resized
 from torch_pjrt._padding.interpreter import Site, rule
-
-_ELEMENTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj
-    convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt imag integer_pow
-    is_finite le le_to lgamma log log1p logistic lt lt_to max min mul mulhi ne neg nextafter not or polygamma
-    population_count pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh threefry2x32 xor zeta
-"""
 
 
 def _each(site: Site, results: Any) -> list[Any]:
     return list(results) if site.primitive.multiple_results else [results]
 
 
-@rule(_ELEMENTWISE)
+@rule(" ".join(ELEMENTWISE))
 def _elementwise(site: Site, *operands: Padded, **_: Any) -> list[Padded]:
     aligned = site.bounds.aligned(operands)
     axes = tuple(max(each, key=len) for each in zip(*(x.axes for x in aligned if x.axes)))
@@ -104,7 +99,12 @@ def _product(site: Site, a: Padded, b: Padded, dimension_numbers: Any, **_: Any)
     a, b = site.bounds.matched(a, [*a_summed, *a_batch], b, [*b_summed, *b_batch])
     a, b = site.bounds.filled(a, a_summed, 0), site.bounds.filled(b, b_summed, 0)  # both, as 0 * NaN is NaN
     free = (*_without(a, [*a_summed, *a_batch], None).axes, *_without(b, [*b_summed, *b_batch], None).axes)
-    return Padded(site.bind(a, b), (*(a.axes[dim] for dim in a_batch), *free))
+    if library.serves(a.array, b.array) and is_floating(a.dtype):
+        settings = site.params["precision"], site.results[0].dtype
+        product = products.dot_general(jnp.asarray(a.array), jnp.asarray(b.array), dimension_numbers, *settings)
+    else:
+        product = site.bind(a, b)
+    return Padded(product, (*(a.axes[dim] for dim in a_batch), *free))
 
 
 @rule("cholesky eig eigh geqrf householder_product lu lu_pivots_to_permutation qr svd triangular_solve fft")

@@ -38,20 +38,26 @@ def conv_general_dilated(
     geometry = (window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers, feature_group_count)
     plain = functools.partial(lax.conv_general_dilated, lhs, rhs, *geometry, batch_group_count, precision)
     is_forward = batch_group_count == 1 and set(lhs_dilation or [1]) == {1} and not isinstance(padding, str)
-    if not is_forward or lhs.ndim not in (3, 4, 5) or any(low != high or low < 0 for low, high in padding):
+    if not is_forward or lhs.ndim not in (3, 4, 5) or any(low < 0 for low, _ in padding):
         return plain(preferred_element_type)
     orders = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
     image, weight = lax.transpose(lhs, orders.lhs_spec), lax.transpose(rhs, orders.rhs_spec)
     dilation, margins = list(rhs_dilation or [1] * len(padding)), [low for low, _ in padding]
-    axes = zip(image.shape[2:], weight.shape[2:], window_strides, margins, dilation)
-    shape = (len(image), len(weight), *((size + 2 * p - (k - 1) * d - 1) // s + 1 for size, k, s, p, d in axes))
-    if min(*shape, lhs.size) < 1 or not is_floating(lhs.dtype):
+
+    def features_shape(image: Array, paddings: Iterable[int]) -> tuple[int, ...]:
+        axes = zip(image.shape[2:], weight.shape[2:], window_strides, paddings, dilation)
+        return len(image), len(weight), *((size + p - (k - 1) * d - 1) // s + 1 for size, k, s, p, d in axes)
+
+    wanted = features_shape(image, map(sum, padding))
+    if min(*wanted, lhs.size) < 1 or not is_floating(lhs.dtype):
         return plain(preferred_element_type)
+    # The libraries pad both ends alike.
+    if any(high > low for low, high in padding):
+        image = _pad(image, {dim: (0, max(0, high - low), 0) for dim, (low, high) in enumerate(padding, 2)})
+    shapes = image.shape, features_shape(image, (2 * margin for margin in margins)), weight.shape
+    conv = Fastest(*shapes, [*window_strides], margins, dilation, feature_group_count, precision)
     dtype = np.dtype(preferred_element_type or lhs.dtype)
-    conv = Fastest(
-        image.shape, shape, weight.shape, [*window_strides], margins, dilation, feature_group_count, precision
-    )
-    features = conv.features(convert(image, dtype), convert(weight, dtype))
+    features = lax.slice(conv.features(convert(image, dtype), convert(weight, dtype)), [0] * lhs.ndim, wanted)
     return lax.transpose(convert(features, dtype), np.argsort(orders.out_spec).tolist())
 
 
@@ -80,8 +86,9 @@ class Fastest(Convolution):
 
         portable = functools.partial(compute, choices.without_library(self, dtype), opmath(dtype))
         form = choices.for_convolution(self, working)
-        if form not in ("onednn", "pointwise"):
+        if form in ("xla", "taps"):
             return compute(form, opmath(dtype), *operands)[0]
+        working = opmath(dtype) if form == "patches" else working
         return library.either(functools.partial(compute, form, working), portable, operands, [Spec(shape, dtype)])[0]
 
 
