@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Sharding
 
 from torch_pjrt._execute import placement
@@ -23,6 +22,7 @@ from torch_pjrt._graph.array_types import POISONED, ArrayType
 from torch_pjrt._graph.graph import BACKWARD
 from torch_pjrt._graph.plans import digest_of
 from torch_pjrt._lowering.context import Check
+from torch_pjrt._lowering.cpu import layouts
 from torch_pjrt._passes import numbers
 from torch_pjrt._passes.numbers import picker
 from torch_pjrt._runtime import client, executables, memory, tuning
@@ -160,7 +160,8 @@ class Program:
             # JAX gives the nth donor of a shape to the nth result of that shape.
             places = sorted(range(len(made)), key=lambda place: donors.get(made[place], len(self.types)))
             order, donated = [made[place] for place in places], frozenset(donors.values())
-            traced = jax.jit(jaxpr_as_fun(jaxpr))
+            given_up = [position for position, index in enumerate(self._passed) if index in donated]
+            traced = jax.jit(layouts.as_function(jaxpr, given_up if self.graph.has_update else ()))
 
             def main(*arguments: Any) -> list[Any]:
                 results = traced(*arguments, *[np.True_] * (not takes_status))
@@ -169,7 +170,7 @@ class Program:
             main.__name__ = re.sub(r"\W", "_", name or "torch_pjrt")
             lowered = jax.jit(
                 main,
-                donate_argnums=[position for position, index in enumerate(self._passed) if index in donated],
+                donate_argnums=given_up,
                 out_shardings=[shardings[index] for index in order] + [self.where] * (1 + bool(tracing.checks)),
                 keep_unused=True,
             ).lower(*specs[: None if takes_status else -1])

@@ -17,12 +17,12 @@ from jax import Array, lax
 
 from torch_pjrt._execute import strided
 from torch_pjrt._graph.arguments import Constant, Number, Operand, leaves, map_leaves
-from torch_pjrt._graph.graph import UPDATE, Graph, Step
+from torch_pjrt._graph.graph import BACKWARD, UPDATE, Graph, Step
 from torch_pjrt._graph.plans import Constraint, Fence, ForeachPlan, OpPlan, Plan, Signature
 from torch_pjrt._lowering import dtypes, tpu_limits
 from torch_pjrt._lowering.context import PASSED, Check, Context, Spec
 from torch_pjrt._lowering.cpu import ordering
-from torch_pjrt._runtime import client, source
+from torch_pjrt._runtime import client, source, tuning
 
 Checks = frozenset[int]
 NO_CHECKS: Checks = frozenset()
@@ -57,6 +57,7 @@ class Tracing:
         values = {~index: cell for index, cell in enumerate(inputs)}
         steps = list(graph.steps())
         scopes: dict[source.Line, str] = {}
+        read_into: dict[int, list[Cell]] = {}  # for each input, the results of its last reader in the backward pass
         for plan, sources, phase, self._position, outputs, indices in steps:
             if type(plan) is Fence:
                 _fence(steps, self._position, graph.outputs, values, self.has_forward_pass)
@@ -68,7 +69,11 @@ class Tracing:
             if (line := line_of(self._position)) not in scopes:
                 scopes[line] = os.path.basename(source.describe(line))
             with jax.named_scope(scopes[line]):  # for XLA's profile
+                for position in plan.written if phase == UPDATE else ():
+                    _order_after(read_into.pop(sources[position], []), cells[position])
                 fresh = self._apply(plan, cells, [numbers[index] for index in indices], guards)
+            if phase == BACKWARD and tuning.may_call_libraries.get():
+                read_into.update((each, fresh) for each in sources if each < 0)
             values.update(zip(outputs, [*(cells[position] for position in plan.written), *fresh]))
         return values
 
@@ -146,6 +151,12 @@ class Tracing:
         self.checks += [(self._position, name, check) for check in checks]
         self.codes += codes
         return frozenset(range(first, len(self.checks)))
+
+
+def _order_after(results: Sequence[Cell], weight: Cell) -> None:
+    """XLA copies a weight before it updates it in place, unless the update depends on all that read it."""
+    if weight.array is not None and weight.array.size >= ordering.FEWEST_ELEMENTS_WORTH_ORDERING:
+        (weight.array,) = ordering.after([cell.array for cell in results if cell.array is not None], [weight.array])
 
 
 def _fence(

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import re
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
@@ -118,6 +119,13 @@ class Signature:
     draws: int
 
 
+def _work_of_filters(signature: Signature, views: list[View]) -> int:
+    """A convolution's arithmetic far outweighs its traffic. About 32 multiplications take as long as one element."""
+    if signature.operator.name != "aten::convolution" or not signature.fresh:
+        return 0
+    return signature.fresh[0].numel * math.prod(views[1].sizes[1:]) // 32
+
+
 class OpPlan(Plan):
     """One lowered op. `identity` names its lowering in every process, if anything does."""
 
@@ -135,7 +143,7 @@ class OpPlan(Plan):
             output_bytes=tuple(v.storage_nbytes for v in (*(views[i] for i in signature.written), *signature.fresh)),
             slots=signature.slots,
             draws=signature.draws,
-            work=sum(view.numel for view in (*views, *signature.fresh)),
+            work=sum(view.numel for view in (*views, *signature.fresh)) + _work_of_filters(signature, views),
             returns=signature.returns,
             is_portable=identity is not None,
         )

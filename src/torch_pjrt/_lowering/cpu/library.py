@@ -10,14 +10,16 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from torch_pjrt._lowering import sizes
@@ -32,6 +34,7 @@ THREADS = len(os.sched_getaffinity(0))
 LEAST_FLOPS_OF_A_PIECE = 4e6  # less is done sooner than another thread wakes
 FLOPS_OF_A_MOVED_ELEMENT = 24
 _NONE, _BOOL, _INT, _FLOAT, _STRING, _LIST, _VIEW, _CALL = range(8)
+_orders: ContextVar[Sequence[tuple[Any, tuple[int, ...]]]] = ContextVar("orders", default=())
 
 _entry = ctypes.CDLL(native.__file__)[tuning.LIBRARY_CALL]
 jax.ffi.register_ffi_target(tuning.LIBRARY_CALL, jax.ffi.pycapsule(_entry), platform="cpu")
@@ -54,6 +57,25 @@ def either(by_library: Form, portable: Form, operands: Sequence[Array], results:
     if not serves(*operands):
         return portable(*operands)
     return either_p.bind(*operands, by_library=by_library, portable=portable, results=tuple(results))
+
+
+def memory_order(operand: Array) -> tuple[int, ...]:
+    """Within a library's form: how an operand's axes lie in memory, outermost first. Transposing it so is free."""
+    return next((order for x, order in _orders.get() if x is operand), tuple(range(operand.ndim)))
+
+
+def traced(by_library: Form, operands: Sequence[Any], orders: Sequence[tuple[int, ...]]) -> ClosedJaxpr:
+    """The form for operands of these types that lie in these orders."""
+
+    def form(*arrays: Array) -> list[Array]:
+        token = _orders.set(list(zip(arrays, orders)))
+        try:
+            return list(by_library(*arrays))
+        finally:
+            _orders.reset(token)
+
+    with client.numerics():
+        return jax.make_jaxpr(form)(*operands)
 
 
 @dataclass(frozen=True)
@@ -117,12 +139,19 @@ def run(pieces: Callable[..., Iterable[Call]], operands: Sequence[Array], result
     """
     arrays: list[Any] = [*operands, *results]
     views = [View(index, x.dtype, tuple(x.shape), _row_major(x.shape)) for index, x in enumerate(arrays)]
-    codes = [piece.code for piece in pieces(*views)]
+    call = jax.ffi.ffi_call(tuning.LIBRARY_CALL, [jax.ShapeDtypeStruct(*each) for each in results])
+    return call(*operands, code=_joined(pieces(*views)))
+
+
+def pinned(x: Array) -> Array:
+    """`x`, which XLA has to write to memory once, in this shape. It fuses nothing across a call, even an idle one."""
+    return _pinned_p.bind(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+def _joined(pieces: Iterable[Call]) -> np.ndarray:
+    codes = [piece.code for piece in pieces]
     starts = itertools.accumulate(map(len, codes[:-1]), initial=1 + len(codes))
-    code = np.array([len(codes), *starts, *itertools.chain.from_iterable(codes)], np.int64)
-    return jax.ffi.ffi_call(tuning.LIBRARY_CALL, [jax.ShapeDtypeStruct(*each) for each in results])(
-        *operands, code=code
-    )
+    return np.array([len(codes), *starts, *itertools.chain.from_iterable(codes)], np.int64)
 
 
 def cost(flops: float, moved_elements: float) -> float:
@@ -199,20 +228,20 @@ _SCALAR_TYPES = {
 }
 
 
-def _pinned(form: Form) -> Form:
+def _with_our_numerics(form: Form) -> Form:
     """It may be traced by the user's JAX code, under that code's settings."""
 
-    def traced(*operands: Array) -> list[Array]:
+    def wrapped(*operands: Array) -> list[Array]:
         with client.numerics():
             return list(form(*operands))
 
-    return traced
+    return wrapped
 
 
 def _lower(context: Any, *operands: Any, by_library: Form, portable: Form, results: Any) -> Any:
     form = by_library if tuning.may_call_libraries.get() else portable
     with client.numerics():
-        return mlir.lower_fun(_pinned(form), multiple_results=True)(context, *operands)
+        return mlir.lower_fun(_with_our_numerics(form), multiple_results=True)(context, *operands)
 
 
 def _push_forward(primals: Any, tangents: Any, portable: Form, **_: Any) -> Any:
@@ -231,18 +260,30 @@ def _transpose(cotangents: Any, *operands: Any, portable: Form, **_: Any) -> lis
 def _of_only(indices: Sequence[int], form: Form, operands: Sequence[Any]) -> Form:
     def partial(*given: Array) -> Sequence[Array]:
         replaced = dict(zip(indices, given))
-        return _pinned(form)(*(replaced.get(index, x) for index, x in enumerate(operands)))
+        return _with_our_numerics(form)(*(replaced.get(index, x) for index, x in enumerate(operands)))
 
     return partial
 
 
 def _batch(operands: Any, dims: Any, portable: Form, results: Any, **_: Any) -> Any:
-    return jax.vmap(_pinned(portable), tuple(dims))(*operands), [0] * len(results)
+    return jax.vmap(_with_our_numerics(portable), tuple(dims))(*operands), [0] * len(results)
 
+
+def _lower_pinned(context: Any, x: Any) -> Any:
+    idle = Call(torch.ops.aten.alias.default, View(0, np.dtype(np.uint8), (0,), (1,)))
+    build = jax.ffi.build_ffi_lowering_function(tuning.LIBRARY_CALL, operand_output_aliases={0: 0})
+    call: Any = build(context, x, code=_joined([idle]))
+    del call.attributes["operand_layouts"], call.attributes["result_layouts"]  # with them, XLA copies the operand
+    return call.results
+
+
+_pinned_p = Primitive("pinned")
+_pinned_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_pinned_p, _lower_pinned)
 
 either_p = Primitive("library_or_portable")
 either_p.multiple_results = True
-either_p.def_impl(lambda *operands, portable, **_: _pinned(portable)(*operands))
+either_p.def_impl(lambda *operands, portable, **_: _with_our_numerics(portable)(*operands))
 either_p.def_abstract_eval(lambda *_, results, **__: [jax.core.ShapedArray(*each) for each in results])
 mlir.register_lowering(either_p, _lower)
 ad.primitive_jvps[either_p] = _push_forward

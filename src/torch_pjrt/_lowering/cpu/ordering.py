@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+FEWEST_ELEMENTS_WORTH_ORDERING = 1 << 14  # where that only saves a copy
+
 
 def after(earlier: Sequence[Array], arrays: Sequence[Array]) -> list[Array]:
     """The same values, which XLA takes for new ones that need all of `earlier`."""

@@ -30,7 +30,7 @@ def dot_general(
 ) -> Array:
     """`lax.dot_general` in its best form. Half precision is summed in float32, and rounded once `bias` is added.
 
-    An operand is not copied if its batch axes come first, and its contracted axes next or last.
+    An operand is not copied if, in memory, its batch axes come first, and its contracted axes next or last.
     """
     dtype = np.dtype(preferred_element_type or lhs.dtype)
     is_half = opmath(lhs.dtype) != lhs.dtype
@@ -52,8 +52,8 @@ def dot_general(
     shape = (*(lhs.shape[axis] for axis in left.batch + left.free), *(rhs.shape[axis] for axis in right.free))
 
     def by_library(lhs: Array, rhs: Array, bias: Array | None = None) -> list[Array]:
-        a, b = left.matrices(convert(lhs, working)), right.matrices(convert(rhs, working))
-        transposed = (not left.is_inner_last, right.is_inner_last)
+        a, b = convert(left.matrices(lhs), working), convert(right.matrices(rhs), working)
+        transposed = (not left.is_inner_last(lhs), right.is_inner_last(rhs))
         if working == FLOAT32:
             total = _multiply(form, sizes, transposed, a, b).reshape(shape)
             return [convert(total if bias is None else total + convert(bias, FLOAT32), dtype)]
@@ -69,14 +69,16 @@ class _Axes:
     def __init__(self, shape: Sequence[int], inner: Sequence[int], batch: Sequence[int]) -> None:
         self.shape, self.inner, self.batch = shape, tuple(inner), tuple(batch)
         self.free = tuple(axis for axis in range(len(shape)) if axis not in self.inner + self.batch)
-        self.is_inner_last = len(shape) - 1 not in self.free
+
+    def is_inner_last(self, x: Array) -> bool:
+        return library.memory_order(x)[-1] not in self.free
 
     def size(self, axes: Sequence[int]) -> int:
         return math.prod(self.shape[axis] for axis in axes)
 
     def matrices(self, x: Array) -> Array:
-        """With three axes, of which the last stays last."""
-        groups = (self.batch, self.free, self.inner) if self.is_inner_last else (self.batch, self.inner, self.free)
+        """With three axes, of which the last in memory stays last."""
+        groups = (self.batch, self.free, self.inner) if self.is_inner_last(x) else (self.batch, self.inner, self.free)
         return lax.transpose(x, sum(groups, ())).reshape(*map(self.size, groups))
 
 

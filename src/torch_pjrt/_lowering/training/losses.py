@@ -12,6 +12,7 @@ from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, widen
 from torch_pjrt._lowering.elementwise.activations import log_sigmoid
 from torch_pjrt._lowering.numbers import Number
+from torch_pjrt._lowering.primitives import one_hot, one_hot_matrix
 from torch_pjrt._lowering.table import lowers
 
 NONE, MEAN, SUM = range(3)
@@ -79,10 +80,9 @@ def nll_loss_backward(
     target = target.astype(np.int64).reshape(x.shape[:axis] + x.shape[axis + 1 :])
     ignored = target == ignore_index
     slope = -(grad / widen(total) if reduction == MEAN else grad) * _target_weights(target, weight, ignored, grad.dtype)
-    # A comparison fuses into the softmax's gradient, where a scatter would not.
-    wanted = jnp.expand_dims(jnp.where(ignored, -1, target).astype(np.int32), axis)
-    is_target = lax.broadcasted_iota(np.int32, x.shape, axis) == wanted
-    return convert(jnp.where(is_target, jnp.expand_dims(slope.reshape(target.shape), axis), 0), op.dtype)
+    wanted = jnp.where(ignored, -1, target).astype(np.int32)
+    rows = wanted, slope.reshape(target.shape), x.shape[axis]
+    return convert(one_hot_matrix(*rows) if x.ndim == 2 else one_hot(*rows, axis), op.dtype)
 
 
 @lowers("binary_cross_entropy")
