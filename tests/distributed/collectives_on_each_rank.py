@@ -116,13 +116,63 @@ def bad_calls_leave_the_group_working():
         dist.all_reduce(mine, ReduceOp.BAND)
     with pytest.raises(ValueError, match="but expect"):
         dist.all_to_all_single(torch.empty_like(mine), mine, [1, 1, 1], [0, 1, 2])
-    with pytest.raises(NotImplementedError, match="no send"):
-        dist.send(mine, (rank + 1) % 3)
     dist.barrier()
 
 
+def between_two_ranks(device):
+    after, before = (rank + 1) % 3, (rank - 1) % 3
+    mine, whole, base = data(rank).to(device), data(0).to(device), data(0).to(device)
+    requests = [dist.P2POp(dist.irecv, whole, before), dist.P2POp(dist.isend, mine, after)]
+    for work in dist.batch_isend_irecv(requests):
+        work.wait()
+    sent = [dist.isend(mine[:, 0], after, tag=1), dist.isend(mine[:, 1], after, tag=2)]
+    mine.zero_()  # what is sent is the value at the call
+    dist.recv(base[:, 0], before, tag=2)
+    assert dist.recv(base[:, 1], tag=1) == before
+    assert all(work.wait() for work in sent)
+    check([whole, base], [data(before), data(before).flip(1)])
+
+
+def the_host_goes_on():
+    store, mine = dist.distributed_c10d._get_default_store(), data(rank).to("xla")
+    if rank:
+        store.wait(["went on"])
+    work = dist.all_reduce(mine, async_op=True)
+    assert rank or not work.is_completed()
+    work.wait()
+    dist.all_reduce(mine)
+    doubled = mine * 2
+    store.set("went on", "")
+    check(doubled, data(1) * 18)
+
+
+def ranks_that_differ_all_get_an_error():
+    for odd_call in (
+        lambda x: dist.all_reduce(x[:1]),
+        lambda x: dist.all_reduce(x.view(torch.int32)),
+        lambda x: dist.all_reduce(x, ReduceOp.MAX),
+        lambda x: dist.broadcast(x, 0),
+    ):
+        (odd_call if rank == 2 else dist.all_reduce)(mine := data(rank).to("xla"))
+        with pytest.raises(dist.DistBackendError, match="The ranks differ"):
+            mine.cpu()
+        dist.barrier()
+    picked = data(rank).to("xla")[torch.tensor([9 if rank == 1 else 0]).to("xla")]
+    dist.all_reduce(picked)
+    with pytest.raises(IndexError if rank == 1 else dist.DistBackendError, match="out of"):
+        picked.cpu()
+    if rank == 0:
+        dist.send(data(0).to("xla"), 1)
+    if rank == 1:
+        dist.recv(short := torch.empty(5, device="xla"), 0)
+        with pytest.raises(dist.DistBackendError, match="rank 0 sent 6 elements"):
+            short.cpu()
+    dist.all_reduce(mine := data(rank).to("xla"))
+    check(mine, data(1) * 3)
+
+
 def ddp_options():
-    for options in ({"gradient_as_bucket_view": True}, {"find_unused_parameters": True}):
+    for options in ({"gradient_as_bucket_view": True}, {"find_unused_parameters": True, "device_ids": [rank]}):
         torch.manual_seed(rank)
         layers = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Identity()).to("xla")
         layers.register_buffer("origin", torch.tensor(rank).to("xla"))
@@ -153,11 +203,14 @@ if os.path.exists("/proc/self/net"):
 for where in ("xla", "cpu"):
     reductions(where)
     movements(where)
+    between_two_ranks(where)
 dtypes_and_layouts()
 objects()
 subgroups()
 gloo_refuses_the_device()
 bad_calls_leave_the_group_working()
+the_host_goes_on()
+ranks_that_differ_all_get_an_error()
 ddp_options()
 assert not torch_pjrt.metrics().fallbacks, torch_pjrt.metrics().fallbacks
 dist.destroy_process_group()

@@ -1,8 +1,14 @@
+import re
 import sys
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support import run_python
+
+from torch_pjrt._distributed import collectives
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -13,12 +19,28 @@ def test_collectives_objects_and_subgroups(run_ranks):
 
 
 @pytest.mark.parametrize(
+    ("collective", "option"), [("broadcast", 0), ("all_reduce", "SUM"), ("all_gather", None), ("reduce_scatter", "MAX")]
+)
+def test_no_collective_takes_64_bit_integers(collective, option):
+    """DDP starts by sending some, and a TPU refuses such collectives."""
+    sharding = NamedSharding(Mesh(np.array(jax.devices()), collectives.AXIS), PartitionSpec(collectives.AXIS))
+    program = collectives.program(getattr(collectives, collective), option, (4,), np.dtype(np.int64), ((1,),), sharding)
+    results = re.findall(r"= (.*) (?:all-reduce|all-gather|all-to-all|reduce-scatter)\(", program.as_text())
+    assert set(re.findall(r"(\w+)\[", " ".join(results))) == {"u32"}
+
+
+def test_the_kinds_of_parallelism_that_torch_has(run_ranks, tmp_path):
+    source = Path(__file__).with_name("parallelism_on_each_rank.py").read_text()
+    assert all("checked" in rank.stdout for rank in run_ranks(source, size=4, FOLDER=str(tmp_path)))
+
+
+@pytest.mark.parametrize(
     ("fate", "message"),
     [
-        ("os.kill(os.getpid(), signal.SIGKILL)", "Another rank may have died"),
-        ("raise KeyError", "Another rank may have died"),
-        ("sys.exit(3)", "process 1 has exited"),
-        ("signal.pause()", "the timeout of 3 seconds has passed"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "Rank 1 has exited, died or given up"),
+        ("raise KeyError", "Rank 1 has exited, died or given up"),
+        ("sys.exit(3)", "Rank 1 has exited, died or given up"),
+        ("signal.pause()", "of torch.float32 in group 0 within 3 seconds"),
     ],
     ids=["killed", "raises", "exits", "hangs"],
 )
@@ -69,10 +91,11 @@ def test_a_mesh_over_processes(run_ranks):
         dist.barrier()
 
         peers._broken.clear()
-        watchdog.patience_seconds = 0.5
         if rank == 0:
+            watchdog.patience_seconds = 0.5
             with pytest.raises(RuntimeError, match="did not join in within 0.5 seconds"):
                 marked.cpu()
+            watchdog.patience_seconds = 60
         dist.barrier()
         """,
         devices=2,

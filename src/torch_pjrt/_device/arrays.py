@@ -6,7 +6,9 @@ import jax
 import numpy as np
 import torch
 
-from torch_pjrt._execute.values import value_with
+from torch_pjrt._execute import executor
+from torch_pjrt._execute.state import Queue
+from torch_pjrt._execute.values import Failure, Value, value_with
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._record import recorder
 from torch_pjrt._runtime import client
@@ -37,6 +39,48 @@ def from_array(array: jax.Array, index: int) -> torch.Tensor:
     if array.size:
         recorder.assign(native.locate(tensor)[0], index, value_with(array, pinned=True))
     return tensor
+
+
+class Promised:
+    """A tensor's value now, for another thread to take. Its program is started, and not waited for.
+
+    It is a copy, so that no later program is given its buffer, unless the tensor's storage is about to let go of it.
+    """
+
+    def __init__(self, tensor: torch.Tensor, reason: str, is_given_up: bool = False) -> None:
+        me, index = recorder.current(), tensor.device.index
+        self._queue = me.queue(index)
+        with self._queue.state.lock:
+            value = _started(tensor, reason) if is_given_up else None
+            found = value and value.type and (value.type.shape or (1,), value.type.dtype)
+            if value is None or found != (tensor.shape or (1,), dtypes.to_numpy(tensor.dtype)):
+                copy = torch.empty(tensor.shape or (1,), dtype=tensor.dtype, device=tensor.device)
+                value = _started(copy.copy_(tensor.detach()), reason)
+            assert value is not None
+            self._value = value
+            native.start_reading([value])
+            self._may_fail = value.array is None or any(
+                queue.failure is not None
+                or any(flight.program.interface.checks or flight.program.may_surprise for flight in queue.flights)
+                for queue in self._queue.state.queues
+            )
+
+    def take(self) -> Any:
+        """The array, or the Failure that spoiled it."""
+        value = self._value
+        with self._queue.state.lock:
+            if self._may_fail or value.array is None:
+                executor.wait_for(Queue(self._queue.state), value)  # as a bystander, who starts no later work
+            array, failure = value.array, value.failure
+            native.stop_reading([value])
+        return failure if isinstance(failure, Failure) and (array is None or not failure.was_raised) else array
+
+
+def _started(tensor: torch.Tensor, reason: str) -> Value | None:
+    me, storage_id = recorder.current(), native.locate(tensor)[0]
+    if me.captures or me.tapes[tensor.device.index].find(storage_id) is not None:
+        me.cut(reason, tensor.device.index)
+    return None if native.writer(storage_id) is not None else native.stored(storage_id)
 
 
 def dlpack_device(tensor: torch.Tensor) -> Any:

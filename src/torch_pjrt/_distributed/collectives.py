@@ -1,10 +1,12 @@
-"""XLA's collectives between one device of each rank.
+"""XLA's collectives between one device of each rank, as programs of their own: ranks may cut their tapes differently.
 
-Each is a program of its own, and not a node on the tape: ranks may cut their tapes differently.
+Each function takes a rank's flattened tensor and one option, and gives a flat result.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,26 +14,23 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
-from torch_pjrt._device import arrays
-from torch_pjrt._distributed import shards
-from torch_pjrt._record import recorder
-from torch_pjrt._runtime import client, executables, watchdog
-from torch_pjrt._runtime.metrics import counts
+from torch_pjrt._runtime import client, executables
 
-_AXIS = "ranks"
-_UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
-_FOLDS: dict[str, Any] = {
-    "SUM": jnp.add,
-    "AVG": jnp.add,
-    "PRODUCT": jnp.multiply,
-    "MIN": jnp.minimum,
-    "MAX": jnp.maximum,
-    "BAND": jnp.bitwise_and,
-    "BOR": jnp.bitwise_or,
-    "BXOR": jnp.bitwise_xor,
+AXIS = "ranks"
+_UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint32}  # a TPU has no collectives of 64-bit integers
+_FOLDS = {
+    "SUM": "add",
+    "AVG": "add",
+    "PRODUCT": "multiply",
+    "MIN": "minimum",
+    "MAX": "maximum",
+    "BAND": "bitwise_and",
+    "BOR": "bitwise_or",
+    "BXOR": "bitwise_xor",
 }
+Collective = Callable[..., Array]
 
 
 def check_reduction(name: str, dtype: torch.dtype) -> None:
@@ -42,90 +41,112 @@ def check_reduction(name: str, dtype: torch.dtype) -> None:
         raise TypeError(f"ReduceOp.{name} cannot reduce tensors of {dtype}.")
 
 
-def _sum(collective: Callable[[Array], Array], x: Array, name: str) -> Array:
-    total = collective(x)
-    return total / lax.axis_size(_AXIS) if name == "AVG" else total
+def _is_wide_integer(x: Array) -> bool:
+    return x.dtype.kind in "iu" and x.dtype.itemsize == 8
+
+
+def _is_plain_sum(x: Array, name: str) -> bool:
+    """XLA has no collective for some of the other reductions, and its minimum and maximum can lose NaN."""
+    return name in ("SUM", "AVG") and x.dtype != np.bool_ and not _is_wide_integer(x)
+
+
+def _averaged(total: Array, name: str) -> Array:
+    return total / lax.axis_size(AXIS) if name == "AVG" else total
+
+
+def _folded(joined: Array, name: str) -> Array:
+    return functools.reduce(getattr(jnp, _FOLDS[name]), jnp.split(joined, lax.axis_size(AXIS)))
+
+
+def _as_bits(move: Callable[[Array], Array], x: Array) -> Array:
+    if x.dtype.kind == "c":
+        return lax.complex(_as_bits(move, x.real), _as_bits(move, x.imag))
+    if x.dtype == np.bool_:
+        return move(x.astype(np.uint8)) != 0
+    return lax.bitcast_convert_type(move(lax.bitcast_convert_type(x, _UNSIGNED[x.dtype.itemsize])), x.dtype)
+
+
+def _moved(move: Callable[[Array], Array], x: Array) -> Array:
+    return _as_bits(move, x) if _is_wide_integer(x) else move(x)
 
 
 def all_reduce(x: Array, name: str) -> Array:
-    if name in ("SUM", "AVG") and x.dtype != np.bool_:
-        return _sum(lambda x: lax.psum(x, _AXIS), x, name)
-    # XLA has no collective for some of the others, and its minimum and maximum can lose NaN.
-    return functools.reduce(_FOLDS[name], jnp.split(all_gather(x), lax.axis_size(_AXIS)))
+    return _averaged(lax.psum(x, AXIS), name) if _is_plain_sum(x, name) else _folded(all_gather(x), name)
 
 
 def reduce_scatter(x: Array, name: str) -> Array:
-    if name in ("SUM", "AVG") and x.dtype != np.bool_:
-        return _sum(lambda x: lax.psum_scatter(x, _AXIS, tiled=True), x, name)
-    return functools.reduce(_FOLDS[name], jnp.split(all_to_all(x), lax.axis_size(_AXIS)))
+    if _is_plain_sum(x, name):
+        return _averaged(lax.psum_scatter(x, AXIS, tiled=True), name)
+    return _folded(all_to_all(x), name)
 
 
 def all_gather(x: Array, _: None = None) -> Array:
-    return lax.all_gather(x, _AXIS, tiled=True)
+    return _moved(lambda x: lax.all_gather(x, AXIS, tiled=True), x)
 
 
 def all_to_all(x: Array, _: None = None) -> Array:
-    return lax.all_to_all(x, _AXIS, 0, 0, tiled=True)
+    return _moved(lambda x: lax.all_to_all(x, AXIS, 0, 0, tiled=True), x)
 
 
 def permute(x: Array, pairs: tuple[tuple[int, int], ...]) -> Array:
-    return lax.ppermute(x, _AXIS, pairs)
+    return _moved(lambda x: lax.ppermute(x, AXIS, pairs), x)
+
+
+def _only_at(root: int, bits: Array) -> Array:
+    return jnp.where(lax.axis_index(AXIS) == root, bits, 0)
 
 
 def broadcast(x: Array, root: int) -> Array:
     """A sum of the root's bits and zeros, as a sum of numbers would turn -0.0 into 0.0."""
-    if x.dtype.kind == "c":
-        return lax.complex(broadcast(x.real, root), broadcast(x.imag, root))
-    if x.dtype == np.bool_:
-        return broadcast(x.astype(np.uint8), root) != 0
-    bits = lax.bitcast_convert_type(x, _UNSIGNED[x.dtype.itemsize])
-    return lax.bitcast_convert_type(lax.psum(jnp.where(lax.axis_index(_AXIS) == root, bits, 0), _AXIS), x.dtype)
+    return _as_bits(lambda bits: lax.psum(_only_at(root, bits), AXIS), x)
 
 
-class Ranks:
-    """The devices of a process group, in the order of its ranks."""
+def scatter(x: Array, root: int) -> Array:
+    return _as_bits(lambda bits: lax.psum_scatter(_only_at(root, bits), AXIS, tiled=True), x)
 
-    def __init__(self, devices: Sequence[Any]) -> None:
-        self._sharding = NamedSharding(Mesh(np.array(devices), _AXIS), PartitionSpec(_AXIS))
-        self._processes = [device.process_index for device in devices]
 
-    def run(self, collective: Callable[..., Array], tensor: torch.Tensor, option: Any = None) -> torch.Tensor:
-        """Apply `collective` to each rank's flattened tensor, and wait. The result is flat, and where `tensor` is."""
-        if tensor.numel() == 0:
-            return tensor.new_empty(0)
-        with recorder.lock_of(tensor.device.index if tensor.is_xla else 0), client.numerics():
-            if tensor.is_xla:
-                local = shards.peek(tensor, "a collective was called", in_order=True)[0]
-            else:
-                local = shards.to_numpy(tensor.detach().to("cpu", copy=True))  # type: ignore[assignment]
-            local = client.put(local if local.ndim else local[None], client.sharding_of(0))
-            shape = (local.shape[0] * self._sharding.num_devices, *local.shape[1:])
-            whole = jax.make_array_from_single_device_arrays(shape, self._sharding, [local])
-            program = _program(collective, option, shape, local.dtype, self._sharding)
-            try:
-                with watchdog.waiting_for(self._processes):
-                    result = program(whole).addressable_data(0).block_until_ready()
-            except (jax.errors.JaxRuntimeError, ValueError) as error:
-                raise torch.distributed.DistBackendError(
-                    f"{collective.__name__} failed. Another rank may have died, or called another collective: {error}"
-                ) from error
-            counts.executions += 1
-            if not tensor.is_xla:
-                return shards.from_numpy(np.asarray(result))
-            index = tensor.device.index
-            return arrays.from_array(client.put(result, client.sharding_of(index)), index)
+def result_size(collective: Collective, size: int, ranks: int) -> int:
+    return (
+        size * ranks if collective is all_gather else size // ranks if collective in (reduce_scatter, scatter) else size
+    )
+
+
+def on_host(collective: Collective, option: Any, rows: np.ndarray, rank: int) -> np.ndarray:
+    """The same result, from a row for each rank."""
+    if collective in (reduce_scatter, scatter, all_to_all):
+        rows = np.split(rows, len(rows), axis=1)[rank]
+    if collective in (all_gather, all_to_all):
+        return rows.ravel()
+    if collective in (broadcast, scatter):
+        return rows[option]
+    if collective is permute:
+        return next((rows[sender] for sender, receiver in option if receiver == rank), np.zeros_like(rows[0]))
+    total = functools.reduce(getattr(np, _FOLDS[option]), rows)
+    return (total / len(rows)).astype(rows.dtype) if option == "AVG" else total
+
+
+def split(flat: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
+    ends = list(itertools.accumulate(map(math.prod, shapes)))
+    return [flat[start:end].reshape(shape) for start, end, shape in zip([0, *ends], ends, shapes)]
 
 
 @functools.lru_cache(maxsize=256)
-def _program(
-    collective: Callable[..., Array], option: Any, shape: tuple[int, ...], dtype: np.dtype, sharding: NamedSharding
+def program(
+    collective: Collective,
+    option: Any,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    result_shapes: tuple[tuple[int, ...], ...],
+    sharding: NamedSharding,
 ) -> jax.stages.Compiled:
-    each = jax.shard_map(
-        lambda x: collective(x.ravel(), option),
-        mesh=sharding.mesh,
-        in_specs=sharding.spec,
-        out_specs=sharding.spec,
-        check_vma=False,
-    )
-    lowered = jax.jit(each).lower(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
+    """After the results comes a flag to wait on, since later programs may be given the results' buffers."""
+
+    def on_each_rank(x: Array) -> list[Array]:
+        return [*split(collective(x.ravel(), option), result_shapes), jnp.ones(1, bool)]
+
+    spec = sharding.spec
+    each = jax.shard_map(on_each_rank, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    whole = jax.ShapeDtypeStruct((shape[0] * sharding.num_devices, *shape[1:]), dtype, sharding=sharding)
+    with client.numerics():
+        lowered = jax.jit(each).lower(whole)
     return executables.compile_lowered(lowered, sharding)

@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_pjrt._device.patches import wrap
+from torch_pjrt._distributed import torch_patches
 
 
 def install() -> None:
@@ -21,6 +22,7 @@ def install() -> None:
         original(config, backend)
 
     wrap(dist.BackendConfig, "__init__", configure)
+    torch_patches.install()
 
 
 def _create(options: Any, _: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_pjrt._execute import padding, placement, profiling, recovery, replay, scheduling
+from torch_pjrt._execute import arrivals, padding, placement, profiling, recovery, replay, scheduling
 from torch_pjrt._execute.jobs import Job, Padding
 from torch_pjrt._execute.programs import Program
 from torch_pjrt._execute.scheduling import Unfinished
@@ -59,6 +59,8 @@ def wait_for(queue: Queue, value: Value, for_checks: bool = True) -> None:
     """For a read: wait for the job that fills `value`, and for this queue's checks, whose errors are then due."""
     while True:
         launch_all(queue)
+        if arrivals.pause_for_one(queue.state.lock, [value]):
+            continue
         if other := _other_queue_filling(queue, [value]):
             _move_on(other, [value])
             continue
@@ -73,6 +75,8 @@ def wait_for(queue: Queue, value: Value, for_checks: bool = True) -> None:
 
 def _advance(queue: Queue) -> None:
     job, state = queue.jobs[0], queue.state
+    if arrivals.pause_for_one(state.lock, job.inputs):
+        return None
     if not job.is_part and (other := _other_queue_filling(queue, job.inputs)):
         return _move_on(other, job.inputs)
     if queue.flights and _must_wait(queue, job):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from torch_pjrt._execute import values
+from torch_pjrt._execute import arrivals, values
 from torch_pjrt._execute.bounded_ops import Ranges, bounded_plan
 from torch_pjrt._execute.jobs import Job, Padding, Split
 from torch_pjrt._execute.state import DeviceState
@@ -67,7 +67,8 @@ def in_known_bucket(family: Family, job: Job) -> Job | None:
 
 def in_new_bucket(state: DeviceState, family: Family, job: Job) -> Job | None:
     is_preparing = _note_preparation(family)
-    choice = family.extended(_Situation(job), not (state.families.are_padded or is_preparing), is_preparing)
+    is_patient, is_in_pieces = not (state.families.are_padded or is_preparing), arrivals.has_peers and not is_preparing
+    choice = family.extended(_Situation(job), is_patient, is_preparing, is_in_pieces)
     if choice is None:
         if family.refusal is not None and not isinstance(job.graph.plans[family.refusal.position], ForeachPlan):
             cause = f"its sizes change, but it cannot be padded: {family.refusal}"

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch_pjrt._execute import padding, placement, replay
+from torch_pjrt._execute import arrivals, padding, placement, replay
 from torch_pjrt._execute.jobs import Job, Split
 from torch_pjrt._execute.programs import Program
 from torch_pjrt._execute.state import DeviceState
@@ -43,14 +43,15 @@ def schedule(state: DeviceState, job: Job, key: Key) -> Program | Unfinished | J
         return padded
     if family is not None and (apart := padding.with_foreach_apart(family, job)):
         return apart
-    may_shun = is_free and not job.is_block and job.padding is None
+    # Collectives cut a step into many small and similar graphs, which all come back.
+    may_shun = is_free and not job.is_block and job.padding is None and not arrivals.has_peers
     if may_shun and (stretches := _stable_apart(state, job)):
         return stretches
     if may_shun and (cheaper := _replayed(state, job, may_pad=family is not None and family.refusal is None)):
         return cheaper
     if family is not None and not job.stays_exact and (padded := padding.in_new_bucket(state, family, job)):
         return padded
-    if not job.is_block and job.padding is None:
+    if not job.is_block and job.padding is None and not (arrivals.has_peers and family and not family.refusal):
         _warn_of_changing_shapes(state, job, family)
     if is_free and not meshes and (split := _into_blocks(job, key)):
         return state.splits.put((key, True), split).jobs_for(job)

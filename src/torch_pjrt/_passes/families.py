@@ -129,7 +129,9 @@ class Family:
             return False
         return runs >= RUNS_OF_A_FAVOURITE
 
-    def extended(self, situation: Situation, is_patient: bool, is_preparing: bool) -> Choice | None:
+    def extended(
+        self, situation: Situation, is_patient: bool, is_preparing: bool, is_in_pieces: bool = False
+    ) -> Choice | None:
         """For a job that no bucket covers: a new one, if its sizes have been seen to change."""
         member = situation.member
         if not self._is_new(member.graph) and not self.buckets:
@@ -137,6 +139,8 @@ class Family:
         self._members.append(member)
         self._misses += 1
         if self._misses < (3 if is_patient and size_of(member.graph) <= LARGEST_QUICK_COMPILE else 2):
+            return None
+        if is_in_pieces and self._misses <= MOST_STEADY_SHAPES:  # one step can have the same ops in several sizes
             return None
         if self._refusals > 2 and self._misses & (self._misses - 1):  # try again ever more rarely
             return None

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch_pjrt._execute import executor
+from torch_pjrt._execute import arrivals, executor
 from torch_pjrt._execute.jobs import Job
 from torch_pjrt._execute.state import Queue, state_of
 from torch_pjrt._execute.values import Value, without_padding
@@ -218,6 +218,7 @@ def sync(reason: str, wait: bool = False) -> None:
     if wait:
         recorder.finish()
         _retire_ended_threads(heir=recorder)
+        arrivals.finish()
     recorder.raise_failures()
 
 

@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 import jax
 from jax._src.distributed import global_state
 
+from torch_pjrt._runtime import links
+
 PATROL_SECONDS = 15.0
 patience_seconds = 600.0  # the process group "xla" sets it to its own timeout
 
@@ -34,6 +36,7 @@ def waiting_for(processes: Iterable[int]) -> Iterator[None]:
 
 def announce_leaving() -> None:
     """A process that exits stays connected until all do, so the others would not notice otherwise."""
+    links.hang_up_all()
     if global_state.client is not None:
         global_state.client.key_value_set(f"{_LEFT}/{jax.process_index()}", "", allow_overwrite=True)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_pjrt._compat.xla import nests, world
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._distributed import collectives
+from torch_pjrt._distributed.ranks import Ranks
 from torch_pjrt._record import recorder
 from torch_pjrt._runtime import peers
 
@@ -32,10 +33,10 @@ def _members(groups: Groups) -> tuple[int, ...]:
 
 
 @functools.cache
-def _ranks(members: tuple[int, ...]) -> collectives.Ranks:
+def _ranks(members: tuple[int, ...]) -> Ranks:
     devices = [world.start()[member] for member in members]
     peers.require_agreement(devices, "form a group", members)  # gloo waits only 30 seconds to connect them
-    return collectives.Ranks(devices)
+    return Ranks(devices)
 
 
 @hidden_from_dynamo

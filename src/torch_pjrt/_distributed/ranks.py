@@ -1,0 +1,207 @@
+"""Starts the transfers of one group of ranks.
+
+A process has one order of collectives, over all its groups, as it has one device to run them on.
+"""
+
+import functools
+import math
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from torch import Tensor
+
+from torch_pjrt._distributed import agreement, collectives, messages, operands, transfers
+from torch_pjrt._distributed.agreement import Trouble
+from torch_pjrt._distributed.collectives import Collective
+from torch_pjrt._distributed.messages import Message
+from torch_pjrt._distributed.operands import Source
+from torch_pjrt._distributed.transfers import Work
+from torch_pjrt._execute import arrivals
+from torch_pjrt._execute.values import Failure
+from torch_pjrt._graph.array_types import ArrayType
+from torch_pjrt._lowering import dtypes
+from torch_pjrt._record import recorder
+from torch_pjrt._runtime import client, links, watchdog
+from torch_pjrt._runtime.metrics import counts
+
+_BARRIER = "barrier"
+_collectives, _sends = transfers.Worker("collectives"), transfers.Worker("sends")
+
+
+def _contents(tensor: Tensor) -> str:
+    return f"{tensor.numel()} elements of {tensor.dtype}"
+
+
+class Ranks:
+    """The devices of a group, in the order of its ranks. All of them make it at once."""
+
+    def __init__(self, devices: Sequence[Any], name: str = "", seconds: float = math.inf) -> None:
+        self._sharding = NamedSharding(Mesh(np.array(devices), collectives.AXIS), PartitionSpec(collectives.AXIS))
+        self._processes = [device.process_index for device in devices]
+        self._rank, self._seconds = self._processes.index(jax.process_index()), seconds
+        self._where = f"in group {name or self._processes}"
+        self._out_of_step: Failure | None = None
+        self._has_lost_a_rank = False
+        links.connect(self._processes, self._patience)
+        arrivals.has_peers |= len(devices) > 1
+        messages.start_receiving()
+        transfers.finish_at_exit()
+
+    @property
+    def _patience(self) -> float:
+        return min(self._seconds, watchdog.patience_seconds)
+
+    def start(
+        self, collective: Collective, tensor: Tensor, option: Any, outputs: Sequence[Tensor], name: str | None = None
+    ) -> Work:
+        """Apply `collective` to each rank's tensor, and deal its result out to `outputs`. The ranks compare `name`."""
+        if len(self._processes) == 1 and collective is not collectives.permute:
+            return _copied(tensor, outputs)
+        name = name or collective.__name__ + ("" if option is None else f"({option})")
+        call = f"{name} of {_contents(tensor)} {self._where}"
+        shapes = tuple(operands.shape_of(output) for output in outputs if output.numel())
+        if not tensor.is_xla and threading.current_thread() is not threading.main_thread():
+            return self._between_hosts(collective, tensor, option, outputs, shapes, call)
+        if self._out_of_step is not None:
+            raise self._out_of_step.exception()
+        layout = (operands.shape_of(tensor), dtypes.to_numpy(tensor.dtype))
+        program = collectives.program(collective, option, *layout, shapes, self._sharding) if shapes else None
+        source = Source(tensor, "a collective was called", any(output is tensor for output in outputs))
+        work = Work(outputs)
+        counts.executions += program is not None
+        self._submit(functools.partial(self._run, program, source, work.targets, call), work)
+        work.targets.record_copies()
+        return work
+
+    def run(self, collective: Collective, tensor: Tensor, option: Any = None) -> Tensor:
+        """The flat result, on the device of `tensor`."""
+        result = tensor.new_empty(collectives.result_size(collective, tensor.numel(), len(self._processes)))
+        self.start(collective, tensor, option, [result]).wait()
+        return result
+
+    def barrier(self) -> Work:
+        work = Work(blocks=True)
+        self._submit(functools.partial(self._agree, _BARRIER, None), work)
+        return work
+
+    def _submit(self, task: Any, work: Work) -> None:
+        _collectives.submit(task, work)
+        if ArrayType.any_on_mesh:  # a mesh's programs have collectives too, which must not overtake this one
+            _collectives.drain()
+
+    def _agree(self, call: str, spoiled: Failure | None) -> Failure | None:
+        """Ranks that differed once may be a call apart, so only a barrier is trusted to pair them again."""
+        if self._out_of_step is not None and (call != _BARRIER or self._has_lost_a_rank):
+            return self._out_of_step
+        trouble = Trouble()
+        if spoiled is not None:
+            trouble = Trouble(agreement.FAILED_INPUT, f"Rank {self._rank} has no input for {call}: {spoiled.message}")
+        call = f"{call} {self._where}" if call == _BARRIER else call
+        kind, message = agreement.reach(self._processes, self._rank, call, trouble, self._patience)
+        self._has_lost_a_rank = kind == agreement.ABSENCE
+        if kind == agreement.DIFFERENCE:
+            message += " The group takes collectives again once every rank has called barrier()."
+        self._out_of_step = transfers.failure(message) if kind >= agreement.DIFFERENCE else None
+        return self._out_of_step or spoiled or (transfers.failure(message) if kind else None)
+
+    def _run(self, program: Any, source: Source, targets: operands.Targets, call: str) -> Failure | None:
+        local: Any = source.take()
+        if (failure := self._agree(call, local if isinstance(local, Failure) else None)) or program is None:
+            return failure
+        if getattr(local, "sharding", None) != client.sharding_of(0):
+            local = client.put(local, client.sharding_of(0))
+        shape = (local.shape[0] * len(self._processes), *local.shape[1:])
+        with jax.enable_x64(True), watchdog.waiting_for(self._processes):
+            results = program(jax.make_array_from_single_device_arrays(shape, self._sharding, [local]))
+            del local
+            ended = results.pop()
+            targets.fill([results.pop(0).addressable_data(0) for _ in range(len(results))])
+            ended.block_until_ready()
+        return None
+
+    def _between_hosts(
+        self, collective: Collective, tensor: Tensor, option: Any, outputs: Sequence[Tensor], shapes: Any, call: str
+    ) -> Work:
+        """A thread in the background, such as that of `async_save`, has no place in the device's order."""
+        own: Any = Source(tensor, call).take()
+        label, replies = f"for a collective {self._where}", [Future[Any]() for _ in self._processes]
+        for process, reply in zip(self._processes, replies):
+            messages.request([process], label, reply.set_result, self._patience)
+            messages.send(process, label, call, own)
+        rows = [self._opened(reply.result(), call, own.dtype) for reply in replies]
+        work, failure = Work(outputs), next((row for row in rows if isinstance(row, Failure)), None)
+        if failure is None:
+            result = collectives.on_host(collective, option, np.stack(rows), self._rank)
+            work.targets.fill(collectives.split(result, shapes))
+        work.end(failure)
+        return work
+
+    def _opened(self, message: Message | Failure, expected: str, dtype: np.dtype) -> Any:
+        if isinstance(message, Failure):
+            return message
+        sender = self._processes.index(message.sender)
+        if message.data is None:
+            return transfers.failure(f"Rank {sender} has nothing to send {message.label}: {message.contents}")
+        if message.contents != expected:
+            return transfers.failure(
+                f"The ranks differ: rank {sender} sent {message.contents}, but rank {self._rank} expected {expected}."
+            )
+        return message.data.view(dtype)
+
+    def _process_of(self, rank: int) -> int:
+        if not 0 <= rank < len(self._processes):
+            raise ValueError(f"The other rank is {rank}, but the group has {len(self._processes)} ranks.")
+        return self._processes[rank]
+
+    def send(self, tensor: Tensor, rank: int, tag: int) -> Work:
+        process, label, contents = self._process_of(rank), f"with tag {tag} {self._where}", _contents(tensor)
+        source, work = Source(tensor, "a tensor was sent"), Work(blocks=not tensor.is_xla)
+        if tensor.is_xla:
+            client.count_download(tensor.nbytes)
+
+        def task() -> Failure | None:
+            array = source.take()
+            if isinstance(array, Failure):
+                messages.send(process, label, array.message, None)
+                return array
+            return messages.send(process, label, contents, client.to_host(array))  # type: ignore[func-returns-value]
+
+        _sends.submit(task, work)
+        return work
+
+    def receive(self, tensor: Tensor, rank: int | None, tag: int) -> Work:
+        """From any rank, if none is given."""
+        others = [process for process in self._processes if process != jax.process_index()]
+        senders = others if rank is None else [self._process_of(rank)]
+        if recorder.is_capturing():
+            recorder.current().cut("a tensor was received")
+        contents, dtype, shape = _contents(tensor), dtypes.to_numpy(tensor.dtype), operands.shape_of(tensor)
+        work = Work([tensor])
+        if tensor.is_xla:
+            client.count_upload(tensor.nbytes)
+
+        def deliver(message: Message | Failure) -> None:
+            outcome = self._opened(message, contents, dtype)
+            if isinstance(message, Message) and not isinstance(outcome, Failure):
+                work.sender = self._processes.index(message.sender)
+                try:
+                    outcome = work.targets.fill([outcome.reshape(shape)] if outcome.size else [])  # type: ignore[func-returns-value]
+                except Exception as error:  # such as a full device
+                    outcome = transfers.failure(f"A tensor that was received could not be stored: {error}", error)
+            work.end(outcome)
+
+        messages.request(senders, f"with tag {tag} {self._where}", deliver, self._patience)
+        return work
+
+
+def _copied(tensor: Tensor, outputs: Sequence[Tensor]) -> Work:
+    """All that a collective does in a group of one."""
+    if not (len(outputs) == 1 and outputs[0] is tensor):
+        for output, part in zip(outputs, tensor.reshape(-1).split([output.numel() for output in outputs])):
+            output.data.copy_(part.view(output.shape).clone())
+    return Work.that_wrote(outputs)
