@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -108,14 +108,13 @@ class _Situation:
             self._inputs[fit] = Counter({pair: count for pair, count in pairs.items() if pair[1] and pair[1].sizes})
         return self._inputs[fit]
 
-    def bounds_of_inputs(self, fit: Fit, variables: Sizes) -> Mapping[int, tuple[int, int]]:
-        found: dict[int, tuple[int, int]] = {}
+    def bounds_of_inputs(self, fit: Fit, variables: Sizes) -> Mapping[int, Counter[int]]:
+        found = defaultdict[int, Counter[int]](Counter)
         for (storage, each), count in self._padded_inputs(fit).items():
             if shape_at(storage.shape, variables) == each.sizes:
                 for formula, bound in zip(storage.shape, each.shape):
                     for variable in formula.variables:
-                        other, copying = found.get(variable, (0, 0))
-                        found[variable] = max(bound, other), copying + count * _work_of_copying(each)
+                        found[variable][bound] += count * _work_of_copying(each)
         return found
 
     def copying_cost(self, bucket: Bucket, variables: Sizes) -> int:

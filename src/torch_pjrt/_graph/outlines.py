@@ -16,10 +16,11 @@ from torch_pjrt._graph.views import View
 class Outline:
     """Interned, so that it hashes by identity. `is_rigid` plans serve one shape only."""
 
-    __slots__ = ("__weakref__", "description", "is_rigid")
+    __slots__ = ("__weakref__", "description", "has_checks", "is_rigid")
 
     def __init__(self, description: Hashable, is_rigid: bool) -> None:
         self.description, self.is_rigid = description, is_rigid
+        self.has_checks: bool | None = None  # known once one of its plans has been traced
 
 
 class Outlined(NamedTuple):

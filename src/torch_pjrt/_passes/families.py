@@ -6,7 +6,7 @@ program, is added once the padding has wasted more than the compile will cost.
 
 import math
 import operator
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -55,8 +55,8 @@ class Situation(Protocol):
     step_cost: int  # of compiling one step, in the unit of `Cost`
     idle_work: int  # for each node. This much work takes no longer than recording does.
 
-    def bounds_of_inputs(self, fit: Fit, variables: Sizes) -> Mapping[int, tuple[int, int]]:
-        """For each variable that its padded inputs have: their bound, and the cost of giving them another."""
+    def bounds_of_inputs(self, fit: Fit, variables: Sizes) -> Mapping[int, Counter[int]]:
+        """For each variable that its padded inputs have: their bounds, each with the cost of giving them another."""
 
     def copying_cost(self, bucket: Bucket, variables: Sizes) -> int:
         """Of padding anew the inputs that are padded otherwise."""
@@ -183,9 +183,11 @@ class Family:
 
     def _with_bounds_of_inputs(self, situation: Situation, fit: Fit, values: Sizes, bounds: list[int]) -> Sizes:
         """Inputs that are padded already stay as they are, unless their padding costs more than a copy."""
-        for variable, (bound, copying) in situation.bounds_of_inputs(fit, values).items():
+        for variable, copying in situation.bounds_of_inputs(fit, values).items():
+            bound = max(copying, key=copying.__getitem__)
             kept = [*bounds[:variable], bound, *bounds[variable + 1 :]]
-            if self._cost[fit].at(kept) <= _WORTH_KEEPING * self._cost[fit].at(bounds) + copying:
+            saved = copying[bound] - copying[bounds[variable]]
+            if self._cost[fit].at(kept) <= _WORTH_KEEPING * self._cost[fit].at(bounds) + saved:
                 bounds = kept
         return tuple(bounds)
 

@@ -1,9 +1,12 @@
 """Counts how often graphs come back, to tell whether a compile will pay. Counts decide, so runs repeat."""
 
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch_pjrt._cache import Cache
 from torch_pjrt._graph.graph import Graph
+from torch_pjrt._graph.plans import Plan
 from torch_pjrt._passes.blocks import size_of
 
 SHAPES_BEFORE_REPLAY = 3
@@ -12,6 +15,7 @@ RUNS_OF_A_ONE_OFF = 2  # at most
 REPLAYS_BEFORE_COMPILE = 16
 SHAPES_BEFORE_WARNING = 8
 LARGEST_SMALL_GRAPH, MOST_WORK_OF_A_SMALL_GRAPH = 256, 1 << 26  # in steps, and in elements
+_name_of, _work_of = operator.attrgetter("name"), operator.attrgetter("work")
 
 
 @dataclass
@@ -28,6 +32,7 @@ class History:
         self._families = Cache[int, _Family](256)
         self._replays = Cache[int, int](4096)
         self._one_offs = Cache[Graph, int](64)  # small graphs that were compiled, with their runs so far
+        self._forward_passes = Cache[int, int](256)  # by their ops, the shapes that they first had
         self._has_warned = False
         self.is_replaying = False  # whether the last graph without a program was replayed
 
@@ -64,8 +69,13 @@ class History:
             else:
                 del self._one_offs[graph]
 
+    def has_first_sizes(self, forward: Sequence[Plan]) -> bool:
+        """A step whose sizes change is better left in one piece, whose parts cannot be padded unlike each other."""
+        ops, shapes = hash(tuple(map(_name_of, forward))), hash(tuple(map(_work_of, forward)))
+        return (self._forward_passes.find(ops) or self._forward_passes.put(ops, shapes)) == shapes
+
     def _family_of(self, graph: Graph) -> _Family:
-        ops = hash(tuple([plan.name for plan in graph.plans]))
+        ops = hash(tuple(map(_name_of, graph.plans)))
         return self._families.find(ops) or self._families.put(ops, _Family())
 
 

@@ -1,7 +1,7 @@
 """Describes a call as its operands, its numbers and the rest, in the order of csrc/signature.h."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,15 @@ from torch_pjrt._shim import native
 
 Origin = tuple[int, int | None]  # an argument's position, and the place in it if it is a list
 INT64 = np.dtype(np.int64)
+
+
+class Effects(NamedTuple):
+    """What a call writes and returns."""
+
+    written: tuple[int, ...]
+    returns: tuple[Any, ...]  # as a plan's
+    results: tuple[Spec | None, ...]
+    promoted: np.dtype | None
 
 
 def device_of(arguments: Sequence[Any]) -> int:

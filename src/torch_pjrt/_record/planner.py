@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from jax import lax
 
 from torch_pjrt._execute import replay, tracing
 from torch_pjrt._execute.state import state_of
+from torch_pjrt._graph import outlines
 from torch_pjrt._graph.arguments import leaves, tensors_in
 from torch_pjrt._graph.operators import Operator
 from torch_pjrt._graph.plans import Element, ForeachPlan, OpPlan, Plan, Signature, Slot
@@ -17,7 +18,8 @@ from torch_pjrt._graph.views import View
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._lowering.context import Spec, Unsupported
 from torch_pjrt._lowering.table import Lowering, shipped
-from torch_pjrt._record.calls import INT64, Call, Origin, number_types
+from torch_pjrt._record import analogies
+from torch_pjrt._record.calls import INT64, Call, Effects, Origin, number_types
 from torch_pjrt._record.known_plans import known_plans
 from torch_pjrt._record.probing.probe import Outcome, probe
 
@@ -25,15 +27,6 @@ P = TypeVar("P", bound=Plan)
 _plans: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
 _has_checks: dict[Hashable, bool] = {}  # by op, dtypes and ranks
 _STREAM_SLOTS = (Slot(INT64, varies=True),) * 2
-
-
-class _Effects(NamedTuple):
-    """What a call writes and returns."""
-
-    written: tuple[int, ...]
-    returns: tuple[Any, ...]  # as a plan's
-    results: tuple[Spec | None, ...]
-    promoted: np.dtype | None
 
 
 class NeedsResize(Exception):
@@ -79,14 +72,23 @@ def _plan_op(call: Call, lowering: Lowering, functional: Operator | None) -> OpP
     name = f"{shipped[lowering]} {call.key}" if lowering in shipped else None
     if name is not None and (known := known_plans.get(name)) is not None:
         return _intern(call, lowering, *known)
+    likeness = analogies.likeness_of(call) if name is not None and _sizes_change(call) else None
+    if likeness is not None and (known := analogies.by_analogy(likeness)) is not None:
+        return _intern(call, lowering, *known)
     effects = _effects_of(call, lowering, functional)
     plan = _intern(call, lowering, effects)
+    if likeness is not None:
+        analogies.note(likeness, effects, plan.has_checks)
     if name is not None and plan.jitted is not None:
         known_plans.put(name, (effects, plan.has_checks))
     return plan
 
 
-def _effects_of(call: Call, lowering: Lowering, functional: Operator | None) -> _Effects:
+def _sizes_change(call: Call) -> bool:
+    return state_of(call.device).families.are_padded
+
+
+def _effects_of(call: Call, lowering: Lowering, functional: Operator | None) -> Effects:
     operator = call.operator
     outcome = check_call(call, lowering.needs_real_data)
     named = dict(zip(operator.argument_names, call.arguments))
@@ -103,19 +105,19 @@ def _effects_of(call: Call, lowering: Lowering, functional: Operator | None) -> 
         if [tuple(tensor.shape) for tensor in tensors_in(computed)] != [spec and spec.shape for spec in results]:
             raise Unsupported("its results have other shapes than the functional op's")
         results = [Spec(tuple(tensor.shape), dtypes.to_numpy(tensor.dtype)) for tensor in tensors_in(computed)]
-    return _Effects(written, returns, tuple(results), _promoted(outcome.arguments))
+    return Effects(written, returns, tuple(results), _promoted(outcome.arguments))
 
 
 def plan_function(call: Call, lowering: Lowering, views: Sequence[View]) -> Plan:
     """For an op that writes nothing and returns one list of tensors, whose layouts the caller knows."""
-    return _intern(call, lowering, _Effects((), (tuple(views),), tuple(map(_spec, views)), None))
+    return _intern(call, lowering, Effects((), (tuple(views),), tuple(map(_spec, views)), None))
 
 
 def _new_views(returns: Sequence[Any]) -> list[View | None]:
     return list(leaves([entry for entry in returns if not isinstance(entry, int)]))
 
 
-def _intern(call: Call, lowering: Lowering, effects: _Effects, has_checks: bool | None = None) -> OpPlan:
+def _intern(call: Call, lowering: Lowering, effects: Effects, has_checks: bool | None = None) -> OpPlan:
     operator = call.operator
     constant_slots = tuple(
         slot
@@ -151,13 +153,24 @@ def _intern(call: Call, lowering: Lowering, effects: _Effects, has_checks: bool 
         elif state_of(call.device).history.is_replaying and outline in _has_checks and replay.serves(plan):
             plan.has_checks = _has_checks[outline]  # tracing takes longer than a replay, so an earlier plan speaks
         else:
-            numbers = [_number_at(call, origin) for origin in call.slot_origins] + [0, 0] * bool(draws)
-            plan.has_checks = tracing.try_out(plan, numbers)
+            plan.has_checks = _try_out(call, plan)
         if lowering in shipped:  # the others are made for one signature
             _has_checks[outline] = plan.has_checks or _has_checks.get(outline, False)
         return plan
 
     return _interned(signature, make)
+
+
+def _try_out(call: Call, plan: OpPlan) -> bool:
+    """A padded program needs no trace at each size, so one try serves them all."""
+    outline = outlines.outlined(plan).outline if _sizes_change(call) else None
+    if outline is not None and outline.has_checks is not None:
+        return outline.has_checks
+    numbers = [_number_at(call, origin) for origin in call.slot_origins] + [0, 0] * bool(plan.draws)
+    has_checks = tracing.try_out(plan, numbers)
+    if outline is not None and not outline.is_rigid:
+        outline.has_checks = has_checks
+    return has_checks
 
 
 def _interned(key: Hashable, make: Callable[[], P]) -> P:

@@ -233,7 +233,8 @@ def before_backward() -> None:
     recorder = current()
     if recorder.policy.automatic_cuts and not recorder.captures and not ArrayType.any_on_mesh:
         for device, tape in list(recorder.tapes.items()):
-            if overlap.is_worth_starting(tape.recording.plans(), tuning.work_of_recording(client.platform())):
+            forward, unit = tape.recording.plans(), tuning.work_of_recording(client.platform())
+            if state_of(device).history.has_first_sizes(forward) and overlap.is_worth_starting(forward, unit):
                 recorder.cut("the forward pass can run while the backward pass is recorded", device)
 
 
