@@ -22,7 +22,7 @@ def poison(dtype):
     return np.array(np.iinfo(dtype).max // 3 if dtype.kind in "iu" else np.nan).astype(dtype)
 
 
-def _poisoned(shape, dtype):
+def poisoned(shape, dtype):
     array = np.full(shape, poison(dtype))
     if dtype.kind == "i":
         array.reshape(-1)[::2] *= -1
@@ -78,5 +78,5 @@ def install(set_attribute):
 
     set_attribute(padding, "in_known_bucket", _padded_at_once)
     set_attribute(padding, "exact", noted_exact)
-    set_attribute(values, "blank", _poisoned)
+    set_attribute(values, "blank", poisoned)
     set_attribute(arrays, "unused", poison)

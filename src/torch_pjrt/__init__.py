@@ -18,6 +18,7 @@ from torch_pjrt._runtime.metrics import metrics, reset_metrics
 
 if _typing.TYPE_CHECKING:
     from torch_pjrt._compiler.exporting import export, stablehlo
+    from torch_pjrt._compiler.preparation import prepare
     from torch_pjrt._compiler.regions import compile, get_custom_compile_options, set_custom_compile_options
     from torch_pjrt._kernels.interop import from_jax, to_jax
     from torch_pjrt._kernels.jax_calls import call_jax
@@ -28,6 +29,7 @@ if _typing.TYPE_CHECKING:
 _LAZY_FUNCTIONS = {
     "_compiler.regions": ["compile", "get_custom_compile_options", "set_custom_compile_options"],
     "_compiler.exporting": ["export", "stablehlo"],
+    "_compiler.preparation": ["prepare"],
     "_kernels.interop": ["from_jax", "to_jax"],
     "_kernels.jax_calls": ["call_jax"],
     "_kernels.jax_ops": ["jax_op"],
@@ -46,6 +48,7 @@ __all__ = [
     "get_custom_compile_options",
     "jax_op",
     "metrics",
+    "prepare",
     "reset_metrics",
     "set_custom_compile_options",
     "stablehlo",

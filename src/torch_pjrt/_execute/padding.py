@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from torch_pjrt._execute import arrivals, values
@@ -16,14 +17,14 @@ from torch_pjrt._execute.bounded_ops import Ranges, bounded_plan
 from torch_pjrt._execute.jobs import Job, Padding, Split
 from torch_pjrt._execute.state import DeviceState
 from torch_pjrt._graph.array_types import ArrayType
-from torch_pjrt._graph.bounded import BoundedPlan, Form, Storage
+from torch_pjrt._graph.bounded import BoundedConstraint, BoundedPlan, Form, Storage
 from torch_pjrt._graph.formulas import shape_at
 from torch_pjrt._graph.graph import Graph, Node
 from torch_pjrt._graph.plans import ForeachPlan
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._padding import expressions
 from torch_pjrt._padding.expressions import Range
-from torch_pjrt._passes import parts
+from torch_pjrt._passes import parts, shardings
 from torch_pjrt._passes.families import Bucket, Choice, Family, Sizes
 from torch_pjrt._passes.fitting import Fit, Member, Unbounded
 from torch_pjrt._runtime import client, events, settings, tuning
@@ -53,7 +54,7 @@ def is_preparing() -> bool:
 
 def may_pad(job: Job) -> bool:
     is_wanted = settings.pads and settings.mode != "eager" and not job.stays_exact and job.padding is None
-    return is_wanted and not job.is_block and not (ArrayType.any_on_mesh and any(t and t.on_mesh for t in job.types))
+    return is_wanted and not job.is_block
 
 
 def in_known_bucket(family: Family, job: Job) -> Job | None:
@@ -138,6 +139,9 @@ def _work_of_copying(array_type: ArrayType) -> int:
 def bucket_for(fit: Fit, bounds: Sizes, work: int, numbers: Sequence[Any]) -> Bucket:
     graph, plans, nodes = fit.example, dict[Form, BoundedPlan](), []
     for step, form in zip(graph.steps(), fit.forms):
+        if (storage := fit.constrained.get(step.position)) is not None:
+            nodes.append(Node(_constraint_for(step.plan, storage, fit, bounds), step.sources, step.phase))
+            continue
         if form is None:
             nodes.append(graph.nodes[step.position])
             continue
@@ -150,6 +154,13 @@ def bucket_for(fit: Fit, bounds: Sizes, work: int, numbers: Sequence[Any]) -> Bu
         return bool(expressions.as_number(condition, expressions.named(variables)))
 
     return Bucket(fit, bounds, Graph(tuple(nodes), graph.inputs + 1, graph.outputs), holds, work)
+
+
+def _constraint_for(plan: Any, storage: Storage, fit: Fit, bounds: Sizes) -> BoundedConstraint:
+    sizes, shape = shape_at(storage.shape, [seen[-1] for seen in fit.seen]), shape_at(storage.shape, bounds)
+    sharding = shardings.carried_over(plan.type.sharding, plan.type.shape, sizes, shape)
+    array_type = ArrayType.of(jax.ShapeDtypeStruct(shape, dtypes.to_numpy(storage.dtype)), sharding)
+    return BoundedConstraint(plan.device, array_type, storage)
 
 
 def _plan_for(form: Form, fit: Fit, bounds: Sizes, numbers: Sequence[Any], position: int) -> BoundedPlan:
@@ -215,7 +226,8 @@ def pad_inputs(job: Job) -> None:
         array[tuple(map(slice, sizes))] = (
             np.ascontiguousarray(values.on_host(old)).reshape(-1).view(dtype).reshape(sizes)
         )
-        inputs[index] = new = values.value_with(array, client.sharding_of(job.device))
+        sharding = shardings.carried_over(old.type.sharding, old.type.sizes or old.type.shape, sizes, array.shape)
+        inputs[index] = new = values.value_with(client.put(array, sharding) if old.type.on_mesh else array, sharding)
         new.type, new.failure = new.type.holding(sizes), old.failure
     native.start_reading(inputs)
     native.stop_reading(job.inputs)
@@ -233,8 +245,8 @@ def exact(job: Job) -> Job:
         events.report("unpadded", f"its padded program cannot be run: {summary}", job.line(0))
     plans = dict(zip(padding.bucket.graph.plans, padding.exact_graph.plans))
     nodes = [
-        Node(plans[node.plan], node.sources[:-1], node.phase) if isinstance(node.plan, BoundedPlan) else node
-        for node in job.graph.nodes
+        Node(plans.get(plan, plan), sources[:-1] if isinstance(plan, BoundedPlan) else sources, phase)
+        for plan, sources, phase in job.graph.nodes
     ]
     graph = Graph(tuple(nodes), job.graph.inputs, job.graph.outputs)
     return replace(job, graph=graph, padding=None, stays_exact=True, error=None, has_output_types=False)

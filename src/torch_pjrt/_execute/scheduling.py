@@ -37,8 +37,9 @@ def schedule(state: DeviceState, job: Job, key: Key) -> Program | Unfinished | J
         return schedule(state, job, key) if _is_joined(state, job, key, split) else split.jobs_for(job)
     # Processes that share a mesh must all run one program, whatever else each has seen.
     meshes = placement.mesh_shardings(job.graph, key.types)
-    is_free = job.name is None and all(sharding.is_fully_addressable for sharding in meshes)
-    family = state.families.of(job.graph) if padding.may_pad(job) else None
+    is_local = all(sharding.is_fully_addressable for sharding in meshes)
+    is_free = job.name is None and is_local
+    family = state.families.of(job.graph) if is_local and padding.may_pad(job) else None
     if family is not None and (padded := padding.in_known_bucket(family, job)):
         return padded
     if family is not None and (apart := padding.with_foreach_apart(family, job)):

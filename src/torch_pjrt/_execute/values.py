@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from torch_pjrt._graph.array_types import POISONED, ArrayType
+from torch_pjrt._passes.shardings import carried_over
 from torch_pjrt._runtime import client
 from torch_pjrt._shim import native
 
@@ -52,7 +53,8 @@ def without_padding(value: Value) -> Value:
     """It is trimmed on the host. On the device, each size would compile."""
     if value.array is None or value.type.sizes is None:
         return value
-    return value_with(client.put(on_host(value).copy(), value.type.sharding))
+    sizes = value.type.sizes
+    return value_with(client.put(on_host(value).copy(), carried_over(value.type.sharding, sizes, sizes, sizes)))
 
 
 def poison(value: Value, failure: Failure) -> Value:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 
 from torch_pjrt._graph import outlines
+from torch_pjrt._graph.array_types import ArrayType
 from torch_pjrt._graph.formulas import Formula, Shape
-from torch_pjrt._graph.plans import OpPlan, Signature
+from torch_pjrt._graph.plans import Constraint, OpPlan, Signature
 from torch_pjrt._graph.views import View
 from torch_pjrt._lowering import dtypes
 
@@ -43,6 +44,12 @@ class BoundedPlan(OpPlan):
         views = list(outlines.by_view(self.form.example, self.form.sizes))
         operands, results = views[: len(self.form.offsets)], views[len(self.form.offsets) :]
         return f"{self.name}({_shown(operands)}){' -> ' * bool(results)}{_shown(results)}"
+
+
+class BoundedConstraint(Constraint):
+    def __init__(self, device: int, array_type: ArrayType, storage: Storage) -> None:
+        super().__init__(device, array_type)
+        self.padded_operands, self.padded_outputs = (0,), ((0, storage.shape),)
 
 
 def _shown(views: Sequence[tuple[View, Shape]]) -> str:

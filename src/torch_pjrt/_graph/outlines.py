@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch_pjrt._graph.arguments import Constant, Operand, leaves
-from torch_pjrt._graph.plans import OpPlan, Plan
+from torch_pjrt._graph.plans import Constraint, OpPlan, Plan
 from torch_pjrt._graph.views import View
 
 
@@ -36,6 +36,9 @@ def outlined(plan: Plan) -> Outlined:
     if plan.outlined is None:
         if isinstance(plan, OpPlan) and plan.signature.lowering.serves_any_size:
             description, sizes = _take_apart(plan)
+        elif isinstance(plan, Constraint):
+            shape, sizes = tuple([min(size, 2) for size in plan.type.shape]), tuple(filter(_is_large, plan.type.shape))
+            description = plan.name, plan.device, shape, plan.type.dtype, plan.type.sharding
         else:
             description, sizes = plan.name, (next(_serial_numbers),)
         outline = _outlines.get(description)
@@ -68,7 +71,11 @@ def template_with(plan: OpPlan, sizes: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _is_size(leaf: Any) -> bool:
-    return type(leaf) is Constant and type(leaf.value) is int and leaf.value > 1
+    return type(leaf) is Constant and type(leaf.value) is int and _is_large(leaf.value)
+
+
+def _is_large(size: int) -> bool:
+    return size > 1
 
 
 def _take_apart(plan: OpPlan) -> tuple[Hashable, tuple[int, ...]]:

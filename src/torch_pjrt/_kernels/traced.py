@@ -112,6 +112,7 @@ class Traced:
             draws=0,
             label=self.name,
             identity=identity,
+            serves_any_size=False,
         )
         views = [planner.dense_like(torch.empty(shape, dtype=dtype, device="meta")) for shape, dtype in self.layouts]
         node = ArrayFunction(lambda *_: (lowering, views))

@@ -17,7 +17,7 @@ from torch_pjrt._graph.array_types import InputTypes
 from torch_pjrt._graph.bounded import Form, Storage
 from torch_pjrt._graph.formulas import Formula, Shape, shape_at
 from torch_pjrt._graph.graph import Graph, Step
-from torch_pjrt._graph.plans import OpPlan
+from torch_pjrt._graph.plans import Constraint, OpPlan
 from torch_pjrt._graph.views import BOXED, View, fits_in_box
 from torch_pjrt._passes.numbers import differing, picker
 
@@ -112,6 +112,7 @@ class Fit:
         self.sizes = [formulas[group] for group in groups]
         self._steady_offsets: dict[int, int] = {}
         self._boxes: dict[tuple[Shape, Shape, Shape], set[int]] = defaultdict(set)  # with the offsets' indices
+        self.constrained: dict[int, Storage] = {}  # by position, the storages that vary and are given a sharding
         self.forms = [self._form(step, members[-1].numbers, storages) for step in steps]
         self._prepare_reading(groups, columns, formulas, variables)
 
@@ -154,6 +155,11 @@ class Fit:
             return None
         if outlines.outlined(plan).outline.is_rigid:
             raise Unbounded(f"{plan.name} is made anew for each shape", step.position)
+        if isinstance(plan, Constraint):
+            if own[0] is None:
+                raise Unbounded("a tensor is given a sharding, and nothing else is done with it", step.position)
+            self.constrained[step.position] = own[0]
+            return None
         assert isinstance(plan, OpPlan)
         offsets: list[int | None] = []
         for operand, (view, formulas) in zip(plan.operands, outlines.by_view(plan, sizes)):

@@ -39,9 +39,7 @@ def _window_counts(x: torch.Tensor, *settings: Sequence[int]) -> list[int]:
 
 def _convolved(x: torch.Tensor, weight: torch.Tensor, _: Any, *options: Any) -> list[int] | None:
     stride, padding, dilation, is_transposed, _, groups = options[:6]
-    if (
-        is_transposed or x.ndim != 4 or weight.ndim != 4
-    ):  # there the result's layout depends on the kernel that is picked
+    if is_transposed or x.ndim != 4 or weight.ndim != 4:  # the layout then depends on the kernel that is picked
         return None
     return [weight.shape[1] * groups, *_window_counts(x, weight.shape[2:], stride, padding, dilation)]
 
@@ -100,10 +98,10 @@ def likeness_of(call: Call) -> Likeness | None:
                 described.append((_layout(leaf.view), position in op.weight_positions and leaf.view.sizes))
             elif type(leaf) is not Constant:
                 described.append((leaf.dtype, leaf.tensor_dtype, value.item() if torch.is_tensor(value) else value))
-            elif position in op.size_positions and not work_out and type(value) is int and value > 1:
-                sizes.append(value)
             else:
-                described.append(leaf)
+                is_large = type(value) is int and value > 1
+                sizes += [value] * is_large  # even a setting can be the size of a result
+                described.append(None if is_large and position in op.size_positions and not work_out else leaf)
     pattern = _ranks(sizes) if base in _BY_ORDER else tuple(map(sizes.index, sizes))
     key = (op, torch.get_default_dtype(), tuple(described), pattern, tuple([min(size, 2) for size in sizes]))
     return Likeness(key, sizes, [stride for view in views for stride in view.strides])

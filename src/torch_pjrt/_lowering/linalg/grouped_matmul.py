@@ -6,6 +6,7 @@ arithmetic that is needed, where `lax.ragged_dot` multiplies every row by every 
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,41 +15,44 @@ from torch_pjrt._lowering.context import Context, Unsupported
 from torch_pjrt._lowering.dtypes import FLOAT32, convert
 from torch_pjrt._lowering.linalg.matmul import product
 from torch_pjrt._lowering.linalg.scaled_matmul import BFLOAT16
+from torch_pjrt._lowering.sizes import bound, from_bounds, to_bounds
 from torch_pjrt._lowering.table import lowers
 
 
 def _tiles(op: Context, ends: Array, rows: int) -> tuple[int, tuple[Array, Array]]:
     """The tiles' height, and each one's group and first row. Spare tiles start past the last group's end."""
     sizes = jnp.diff(ends, prepend=0)
-    op.require((sizes >= 0) & (ends <= rows), RuntimeError, f"offs must rise from 0 to at most {rows}, got {{}}", ends)
-    height = max(1, rows // len(ends))
-    counts, places = -(-sizes // height), jnp.arange(min(rows, rows // height + len(ends)))
+    op.require((sizes >= 0) & (ends <= rows), RuntimeError, "offs must rise from 0 to at most the rows, got {}", ends)
+    most = bound(rows)
+    height = max(1, most // len(ends))
+    counts, places = -(-sizes // height), jnp.arange(min(most, most // height + len(ends)))
     groups = jnp.minimum((places[:, None] >= counts.cumsum()).sum(1), len(ends) - 1)
     starts = (ends - sizes)[groups] + (places - (counts.cumsum() - counts)[groups]) * height
     return height, (groups, jnp.minimum(starts, rows))
 
 
 def _padded(x: Array, rows: int) -> Array:
-    return jnp.pad(x, ((0, rows), (0, 0)))
+    return jnp.pad(to_bounds(x), ((0, rows), (0, 0)))
 
 
 def _by_rows(op: Context, a: Array, b: Array, ends: Array) -> Array:
     """Each group of rows times its own matrix. Rows of no group give zeros."""
-    height, tiles = _tiles(op, ends, len(a))
-    padded = _padded(a, height)
+    height, tiles = _tiles(op, ends, a.shape[0])
+    padded, matrices = _padded(a, height), to_bounds(b)
 
     def write(total: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
         group, start = tile  # the next group overwrites what lies past this one's end
-        part = product(op, lax.dynamic_slice_in_dim(padded, start, height), b[group])
+        part = product(op, lax.dynamic_slice_in_dim(padded, start, height), matrices[group])
         return lax.dynamic_update_slice_in_dim(total, part, start, 0), None
 
-    total = lax.scan(write, jnp.zeros((len(padded), b.shape[2]), np.float32), tiles)[0]
-    return jnp.where(jnp.arange(len(a))[:, None] < ends[-1], total[: len(a)], 0)
+    total = lax.scan(write, jnp.zeros((len(padded), matrices.shape[2]), np.float32), tiles)[0]
+    total = total[: len(padded) - height]
+    return from_bounds(jnp.where(jnp.arange(len(total))[:, None] < ends[-1], total, 0), (a.shape[0], b.shape[2]))
 
 
 def _by_contraction(op: Context, a: Array, b: Array, ends: Array) -> Array:
     """One product for each group of the contracted dimension."""
-    rows = min(a.shape[1], len(b))
+    rows = jax.core.min_dim(a.shape[1], b.shape[0])
     height, tiles = _tiles(op, ends, rows)
     padded = _padded(a.T, height), _padded(b, height)
 
@@ -58,7 +62,7 @@ def _by_contraction(op: Context, a: Array, b: Array, ends: Array) -> Array:
         left, right = (jnp.where(is_inside, lax.dynamic_slice_in_dim(x, start, height), 0) for x in padded)
         return lax.dynamic_update_index_in_dim(total, total[group] + product(op, left.T, right), group, 0), None
 
-    return lax.scan(add, jnp.zeros(op.shape, np.float32), tiles)[0]
+    return from_bounds(lax.scan(add, jnp.zeros(list(map(bound, op.shape)), np.float32), tiles)[0], op.shape)
 
 
 def _grouped(op: Context, a: Array, b: Array, ends: Array | None) -> Array:
