@@ -3,10 +3,13 @@
 import itertools
 import random
 
+import forced_padding
 import pytest
 import torch
 
 import torch_pjrt
+from torch_pjrt._execute import values
+from torch_pjrt._padding import arrays
 from torch_pjrt._passes import blocks, parts
 
 DTYPES = [torch.float32, torch.float64, torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool]
@@ -102,6 +105,52 @@ def test_replayed(seed, auto_mode, state):
     state.history.reason_to_replay = lambda *_: "the test says so"
     assert run(seed, "xla") == run(seed, "cpu")
     assert torch_pjrt.metrics().replays
+
+
+@pytest.mark.parametrize("seed", range(300, 308))
+def test_with_every_size_padded(seed, state, monkeypatch):
+    forced_padding.install(monkeypatch.setattr)
+    assert run(seed, "xla") == run(seed, "cpu")
+
+
+# These do the same whatever the sizes of their two matrices are, so that their graphs are a family.
+STEPS_FOR_ANY_SIZE = [
+    lambda x, y: x.T,
+    lambda x, y: x[1:] if len(x) > 4 else torch.cat([x, x]),
+    lambda x, y: x.flip(0),
+    lambda x, y: x.cumsum(1) % 7,
+    lambda x, y: x.sort(0).values,
+    lambda x, y: x - x.amax(0),
+    lambda x, y: x + y.sum() % 5,
+    lambda x, y: x @ x.T % 11,
+    lambda x, y: x.flatten().flip(0).view(x.shape),
+    lambda x, y: x[y[:, 0].long() % 2],
+    lambda x, y: torch.cat([x, x[:, -1:]], 1),
+    lambda x, y: x.tril().roll(1, 1),
+    lambda x, y: torch.nn.functional.pad(x, (1, 2), value=3),
+    lambda x, y: (x[:, ::2].add_(1), x)[1],
+    lambda x, y: (x[-1].zero_(), x)[1],
+    lambda x, y: x + x.argmax(1, keepdim=True),
+    lambda x, y: torch_pjrt.sync() or x,
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_with_sizes_that_change(seed, state, monkeypatch):
+    monkeypatch.setattr(values, "blank", forced_padding.poisoned)
+    monkeypatch.setattr(arrays, "unused", forced_padding.poison)
+
+    def program(start):
+        r, tensors = random.Random(seed), [start]
+        for _ in range(7):
+            tensors.append(r.choice(STEPS_FOR_ANY_SIZE)(tensors[-1], r.choice(tensors)))
+        return [(tensor.stride(), tensor.tolist()) for tensor in tensors]
+
+    r = random.Random(seed)
+    for _ in range(6):
+        start = torch.randint(9, (r.randint(12, 24), r.randint(12, 24))).float()
+        assert program(start.to("xla")) == program(start)
+    assert torch_pjrt.metrics().padded_runs
 
 
 @pytest.fixture

@@ -6,15 +6,16 @@ import pytest
 from opinfo import suite
 from support import commit_seed
 
-SLICES = {"small": (8, False), "planned as if large": (17, True)}  # one job in how many, and whether as if large
+SLICES = {"small": (8, None), "planned as if large": (17, "as_if_large"), "padded": (53, "padded")}  # 1 job in so many
 
 
 @pytest.mark.parametrize("name", SLICES)
 def test_slice(name, capsys):
-    (every, as_if_large), seed = SLICES[name], commit_seed()
+    (every, option), seed = SLICES[name], commit_seed()
     # The seed picks jobs and never samples, so that no slice can fail while the whole sweep passes.
-    selection = suite.Selection(every=every, shard=seed % every, as_if_large=as_if_large)
-    command = f"python tests/opinfo --every {every} --shard {selection.shard}{' --as-if-large' * as_if_large}"
+    selection = suite.Selection(every=every, shard=seed % every, **({option: True} if option else {}))
+    command = f"python tests/opinfo --every {every} --shard {selection.shard}"
+    command += f" --{option.replace('_', '-')}" if option else ""
     announcement = f"TEST_SEED={seed} picks `{command}`"
     with capsys.disabled():
         print(f"\n{announcement}", file=sys.stderr)  # pytest-xdist drops its workers' standard output
