@@ -95,7 +95,7 @@ def _first_extreme(x: Array, axis: int, name: str) -> Array:
         return lax.select(a_wins, a, b), lax.select(a_wins, a_place, b_place)
 
     places = lax.broadcasted_iota(np.int64, x.shape, axis)
-    start = np.array(-np.inf, x.dtype), np.int64(x.shape[axis])
+    start = np.array(-np.inf, x.dtype), np.int64(sizes.bound(x.shape[axis]))
     return lax.reduce((x if name == "max" else -x, places), start, better, [axis])[1]
 
 
