@@ -11,6 +11,7 @@ from torch_pjrt._graph.plans import ForeachPlan
 from torch_pjrt._padding import arrays
 from torch_pjrt._passes.families import Choice
 from torch_pjrt._passes.fitting import Fit, Member, Unbounded
+from torch_pjrt._record import planner
 
 MOST_ATTEMPTS = 6
 outcomes = collections.Counter()  # of graphs that have sizes: "all" or "some" of them were bounded, or why none was
@@ -78,5 +79,6 @@ def install(set_attribute):
 
     set_attribute(padding, "in_known_bucket", _padded_at_once)
     set_attribute(padding, "exact", noted_exact)
+    set_attribute(planner, "sizes_change", lambda call: True)
     set_attribute(values, "blank", poisoned)
     set_attribute(arrays, "unused", poison)

@@ -54,7 +54,7 @@ def outcome(call, seed, device):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_layouts_and_errors_are_the_cpus(name, state, monkeypatch):
-    state.families.are_padded = True
+    state.families.sizes_change = True
     found, by_analogy = [], analogies.by_analogy
     monkeypatch.setattr(analogies, "by_analogy", lambda likeness: found.append(by_analogy(likeness)) or found[-1])
     monkeypatch.setattr("torch_pjrt._execute.tracing.try_out", lambda plan, numbers: False)  # nothing is run

@@ -98,6 +98,12 @@ def test_sizes_that_depend_on_values():
     check(step)
 
 
+def test_ops_that_run_by_their_decompositions():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Hardswish(inplace=True), nn.PReLU(), nn.Mish())
+    step = training(model, lambda model, device, length: model(torch.randn(length, 3).to(device)).nansum())
+    check(step, [*LENGTHS, 4, 13, 3], settled_after=7, **CLOSE)
+
+
 def test_experts_take_groups_of_any_size():
     def step(device, rows):
         a, b = (torch.randn(shape).to(device).requires_grad_() for shape in [(4 * rows, 8), (3, 8, 4)])

@@ -1,7 +1,11 @@
-"""Plans an op by torch's own decomposition: the ops that it calls are captured once, and become its lowering."""
+"""Serves an op by torch's own decomposition: the ops that it calls are captured once, and become its lowering.
 
+A capture serves one shape. So where sizes change, those ops are recorded instead, and can be padded like any others.
+"""
+
+import functools
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +15,11 @@ from torch._decomp import decomposition_table
 from torch_pjrt._graph.arguments import Operand, leaves, map_leaves
 from torch_pjrt._graph.operators import Operator
 from torch_pjrt._graph.plans import Plan
+from torch_pjrt._graph.views import View
 from torch_pjrt._lowering.context import Context, Unsupported
 from torch_pjrt._lowering.table import Lowering
 from torch_pjrt._record import capture, planner, recorder
-from torch_pjrt._record.calls import Call
+from torch_pjrt._record.calls import Call, device_of
 
 _in_progress: set[Hashable] = set()
 
@@ -25,7 +30,32 @@ def has_decomposition(operator: Operator) -> bool:
     return is_plain and operator.overload in decomposition_table
 
 
-def plan_decomposed(call: Call, functional: Operator | None) -> Plan:
+def serve(call: Call, functional: Operator | None) -> Plan | Callable[[list[Any]], list[Any]]:
+    plan = _plan(call, functional)  # in either case, this shows that the decomposition serves the call
+    if planner.sizes_change(call) and not plan.draws:  # which would draw other numbers than the capture does
+        return functools.partial(_record_its_ops, call.operator, functional, plan.returns)
+    return plan
+
+
+def _record_its_ops(operator: Operator, functional: Operator | None, returns: Any, arguments: list[Any]) -> list[Any]:
+    device = torch.device("xla", device_of(arguments))
+    results = iter(_results(functional or operator, arguments[: len((functional or operator).arguments)]))
+    for target, result in zip(leaves([arguments[position] for position in operator.written]), results):
+        if target is not result:
+            target.copy_(result)
+
+    def returned(entry: Any) -> Any:
+        if type(entry) is int:
+            return arguments[entry]
+        result = next(results)
+        if not isinstance(entry, View):
+            return None
+        return torch.empty_strided(entry.sizes, entry.strides, dtype=entry.dtype, device=device).copy_(result)
+
+    return [list(map(returned, entry)) if type(entry) is tuple else returned(entry) for entry in returns]
+
+
+def _plan(call: Call, functional: Operator | None) -> Plan:
     operator = functional or call.operator
     planner.check_call(call)
     count = len(operator.arguments)
@@ -54,19 +84,22 @@ def plan_decomposed(call: Call, functional: Operator | None) -> Plan:
     return planner.plan_call(call, lowering, functional)
 
 
+def _is_on_device(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_xla
+
+
 def _capture(operator: Operator, arguments: Any, device: int) -> capture.Segment:
-    def is_on_device(value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and value.is_xla
+    stand_ins = map_leaves(lambda value: capture.stand_in(value) if _is_on_device(value) else value, arguments)
+    inputs = list(filter(_is_on_device, leaves(stand_ins)))
+    return capture.capture(functools.partial(_results, operator, stand_ins), inputs, device)[0]
 
-    stand_ins = map_leaves(lambda value: capture.stand_in(value) if is_on_device(value) else value, arguments)
-    args, kwargs = operator.keywords(stand_ins)
 
-    def run() -> list[torch.Tensor | None]:
-        returned = decomposition_table[operator.overload](*args, **kwargs)
-        if returned is NotImplemented:
-            raise NotImplementedError
-        values = [returned] if len(operator.schema.returns) == 1 else list(returned or ())
-        fresh = [value for value, position in zip(values, operator.returned_arguments) if position is None]
-        return list(leaves([*(stand_ins[position] for position in operator.written), *fresh]))
-
-    return capture.capture(run, [leaf for leaf in leaves(stand_ins) if is_on_device(leaf)], device)[0]
+def _results(operator: Operator, arguments: Sequence[Any]) -> list[Any]:
+    """The tensors that it wrote, and then its new ones."""
+    args, kwargs = operator.keywords(arguments)
+    returned = decomposition_table[operator.overload](*args, **kwargs)
+    if returned is NotImplemented:
+        raise NotImplementedError
+    values = [returned] if len(operator.schema.returns) == 1 else list(returned or ())
+    fresh = [value for value, position in zip(values, operator.returned_arguments) if position is None]
+    return list(leaves([*(arguments[position] for position in operator.written), *fresh]))

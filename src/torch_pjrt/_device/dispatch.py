@@ -131,14 +131,14 @@ def _decide(route: Route, arguments: list[Any], key: str) -> Plan | Callable[[li
         return functools.partial(fallback.run_on_cpu, operator, why=str(reason))
 
 
-def _plan(route: Route, call: Call) -> Plan:
+def _plan(route: Route, call: Call) -> Plan | Callable[[list[Any]], list[Any]]:
     if route.plan is not None:
         return route.plan(call)
     if route.lowering is not None:
         return planner.plan_call(call, route.lowering, route.functional)
     if route.handler is not None:
         raise Unsupported("it has no lowering for these arguments")
-    return decomposing.plan_decomposed(call, route.functional)
+    return decomposing.serve(call, route.functional)
 
 
 def _check_devices(operator: Operator, arguments: Sequence[Any]) -> None:

@@ -208,7 +208,7 @@ class Family:
 class Families:
     def __init__(self) -> None:
         self._families = Cache[Hashable, Family](256)
-        self.are_padded = False  # whether any has been
+        self.sizes_change = False  # whether any has been padded, or would have been but for one of its ops
 
     def of(self, graph: Graph) -> Family:
         plans, sources, phases = zip(*graph.nodes)

@@ -72,7 +72,7 @@ def _plan_op(call: Call, lowering: Lowering, functional: Operator | None) -> OpP
     name = f"{shipped[lowering]} {call.key}" if lowering in shipped else None
     if name is not None and (known := known_plans.get(name)) is not None:
         return _intern(call, lowering, *known)
-    likeness = analogies.likeness_of(call) if name is not None and _sizes_change(call) else None
+    likeness = analogies.likeness_of(call) if name is not None and sizes_change(call) else None
     if likeness is not None and (known := analogies.by_analogy(likeness)) is not None:
         return _intern(call, lowering, *known)
     effects = _effects_of(call, lowering, functional)
@@ -84,8 +84,8 @@ def _plan_op(call: Call, lowering: Lowering, functional: Operator | None) -> OpP
     return plan
 
 
-def _sizes_change(call: Call) -> bool:
-    return state_of(call.device).families.are_padded
+def sizes_change(call: Call) -> bool:
+    return state_of(call.device).families.sizes_change
 
 
 def _effects_of(call: Call, lowering: Lowering, functional: Operator | None) -> Effects:
@@ -163,7 +163,7 @@ def _intern(call: Call, lowering: Lowering, effects: Effects, has_checks: bool |
 
 def _try_out(call: Call, plan: OpPlan) -> bool:
     """A padded program needs no trace at each size, so one try serves them all."""
-    outline = outlines.outlined(plan).outline if _sizes_change(call) else None
+    outline = outlines.outlined(plan).outline if sizes_change(call) else None
     if outline is not None and outline.has_checks is not None:
         return outline.has_checks
     numbers = [_number_at(call, origin) for origin in call.slot_origins] + [0, 0] * bool(plan.draws)

@@ -79,7 +79,7 @@ def upload(target: torch.Tensor, source: torch.Tensor) -> None:
     except Unsupported:  # a dtype that XLA lacks can still be stored
         array = staging.numpy()
     sharding = client.sharding_of(target.device.index)
-    may_be_padded = nbytes <= _LARGEST_WAITING_FOR_PADDING and state_of(target.device.index).families.are_padded
+    may_be_padded = nbytes <= _LARGEST_WAITING_FOR_PADDING and state_of(target.device.index).families.sizes_change
     if (
         nbytes > _LARGEST_WAITING and not may_be_padded and array.dtype != np.uint8
     ):  # bytes wait to be given their real type

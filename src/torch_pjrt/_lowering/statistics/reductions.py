@@ -126,7 +126,7 @@ def _running_extreme(name: str, function: Callable[[Array, int], Array]) -> None
 
 def _running_log_sum_exp(x: Array, axis: int) -> Array:
     if x.dtype.kind != "c" or not x.size:
-        return lax.associative_scan(log_add_exp, x, axis=axis)
+        return sizes.from_bounds(lax.associative_scan(log_add_exp, sizes.to_bounds(x), axis=axis), x.shape)
     rows = jnp.moveaxis(x, axis, 0)  # one by one, as the multiple of 2 pi in the phase depends on the order
     _, totals = lax.scan(lambda total, row: (log_add_exp(row, total),) * 2, jnp.full_like(rows[0], -np.inf), rows)
     return jnp.moveaxis(totals, 0, axis)
