@@ -31,6 +31,8 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py --chart docs/speed.png
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/ranks.py memory
+	$(BIN)/python benchmarks/ranks.py step
 
 opinfo: SWEEP := $(BIN)/python tests/opinfo --jobs 2 --results $(VENV)/opinfo.jsonl --programs $(VENV)/opinfo-programs
 opinfo: $(VENV)/.dev
