@@ -86,9 +86,9 @@ def test_without_the_variable_nothing_changes(tmp_path, monkeypatch):
     assert (accelerator.device.type, list(tmp_path.glob("xla*"))) == ("cpu", [])
 
 
-def test_several_processes_are_refused(monkeypatch):
+def test_several_processes_need_a_launcher(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(NotImplementedError, match="WORLD_SIZE is 2"):
+    with pytest.raises(RuntimeError, match="WORLD_SIZE is 2"):
         Accelerator()
 
 

@@ -50,10 +50,10 @@ def reports(output):
     return [(int(step), float(loss), int(compiles)) for step, loss, compiles in found]
 
 
-def assert_follows(run, expected, first=1):
+def assert_follows(run, expected, first=1, last=STEPS):
     steps, losses, compiles = zip(*run)
-    assert steps == tuple(range(first, STEPS + 1))
-    assert losses == pytest.approx(expected[first - 1 :], rel=1e-5)
+    assert steps == tuple(range(first, last + 1))
+    assert losses == pytest.approx(expected[first - 1 : last], rel=1e-5)
     assert compiles[-1] == compiles[2]
 
 
@@ -84,6 +84,28 @@ def test_four_devices(example, expected, capsys, strategy, share):
 
 def test_distributed_data_parallel(torchrun, expected):
     assert_follows(reports(torchrun(EXAMPLES / "train_ddp.py", "--steps", STEPS)), expected)
+
+
+def test_both_kinds_of_sharding_on_four_processes_resume_on_two(run_ranks, expected, tmp_path):
+    def run(size, steps):
+        source = f"""
+            import runpy, sys
+            sys.path.insert(0, {str(EXAMPLES)!r})
+            sys.argv[1:] = ["--steps", "{steps}", "--checkpoint", {str(tmp_path)!r}]
+            runpy.run_path({str(EXAMPLES / "train_sharded.py")!r}, run_name="__main__")
+            """
+        return reports(run_ranks(source, size)[0].stdout)
+
+    assert_follows(run(4, steps=4), expected, last=4)
+    assert_follows(run(2, STEPS), expected, first=5)
+
+
+def test_trainer_and_accelerate_on_two_processes(run_ranks, tmp_path):
+    source = f"import sys; sys.path.insert(0, {str(EXAMPLES)!r})\n"
+    source += Path(__file__).with_name("libraries_on_each_rank.py").read_text()
+    assert all(
+        "checked" in rank.stdout for rank in run_ranks(source, FOLDER=str(tmp_path), ACCELERATE_TORCH_DEVICE="xla")
+    )
 
 
 def test_a_mesh_of_two_processes_resumes_after_a_rank_is_killed(torchrun, expected, tmp_path):

@@ -7,12 +7,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from torch_pjrt._device import module as xla
 from torch_pjrt._device.patches import wrap
 
 Original = Callable[..., Any]
-RANDOM_STATE_FILE = "xla_rng_state.pth"
 is_default = False  # whether the device is used with no variable set
 
 
@@ -76,28 +76,34 @@ def patch_accelerator(accelerator: ModuleType) -> None:
     wrap(accelerator, "load_accelerator_state", load)
 
 
+def _random_state_file(folder: str) -> Path:
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    return Path(folder, f"xla_rng_state_{rank}.pth" if rank else "xla_rng_state.pth")
+
+
 def _save_random_state(folder: str, device: torch.device) -> None:
     if device.type == "xla":
-        torch.save(xla.get_rng_state(device), Path(folder, RANDOM_STATE_FILE))
+        torch.save(xla.get_rng_state(device), _random_state_file(folder))
 
 
 def _load_random_state(folder: str, device: torch.device) -> None:
-    path = Path(folder, RANDOM_STATE_FILE)
+    path = _random_state_file(folder)
     if device.type == "xla" and path.exists():  # the checkpoint may come from another kind of device
         xla.set_rng_state(torch.load(path, weights_only=True), device)
 
 
-def refuse_many_processes(state: ModuleType) -> None:
-    """Accelerate has no process group for the device, and would have each process train on its own."""
+def add_process_group(state: ModuleType) -> None:
+    """Accelerate knows none for the device, and would have each process train on its own."""
 
     def prepare_backend(original: Original, self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
         count = int(os.environ.get("WORLD_SIZE", 1))
-        if count > 1 and not cpu and _is_chosen():
-            raise NotImplementedError(
-                f"Accelerate and Trainer use the xla device from one process, but WORLD_SIZE is {count}. "
-                "Use torch_pjrt.spmd, or DistributedDataParallel with the process group 'xla'."
-            )
-        return original(self, cpu, *args, **kwargs)
+        if count == 1 or cpu or not _is_chosen():
+            return original(self, cpu, *args, **kwargs)
+        if "LOCAL_RANK" not in os.environ:
+            raise RuntimeError(f"WORLD_SIZE is {count}, but LOCAL_RANK is not set. Start the processes with torchrun.")
+        self.device = torch.device("xla", 0)
+        # It takes a plain "xla" for torch_xla. Its code for several GPUs is plain torch.distributed.
+        return "xla:xla", state.DistributedType.MULTI_GPU
 
     wrap(state.PartialState, "_prepare_backend", prepare_backend)
 

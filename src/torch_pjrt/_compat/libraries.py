@@ -18,7 +18,7 @@ _CONNECTORS += [f"{name}.connector" for name in _FABRICS]
 # These change nothing until the library is told to use the device.
 _ALWAYS: Patches = {
     "accelerate.accelerator": hugging_face.patch_accelerator,
-    "accelerate.state": hugging_face.refuse_many_processes,
+    "accelerate.state": hugging_face.add_process_group,
     "transformers.integrations.hub_kernels": hugging_face.allow_hub_kernels,
     "transformers.trainer": hugging_face.patch_trainer,
     "transformers.training_args": hugging_face.patch_training_arguments,
