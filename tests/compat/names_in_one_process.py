@@ -42,7 +42,7 @@ def test_a_missing_name_says_what_to_use():
     with pytest.raises(AttributeError, match=r"no torch_xla\.debug\.profiler\.monitor\. Use torch\.profiler"):
         xp.monitor()
     with pytest.raises(ImportError, match=r"torch\.distributed\.checkpoint to save"):
-        from torch_xla.distributed.fsdp import consolidate_sharded_model_checkpoints  # noqa: F401
+        from torch_xla.distributed.fsdp import consolidate_sharded_ckpts  # noqa: F401
     with pytest.raises(ImportError, match=r"Use torch_pjrt\.export"):
         importlib.import_module("torch_xla.stablehlo")
 

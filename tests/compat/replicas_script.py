@@ -1,5 +1,9 @@
 """A script for torch_xla that test_torch_xla.py runs on three replicas. In the end one of them raises."""
 
+import copy
+import functools
+import tempfile
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +12,8 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_backend
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
+from torch_xla.distributed import fsdp
+from torch_xla.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
 
 def data(of):
@@ -39,7 +45,29 @@ def collectives(index, mine):
     check(doubled, data(2) * 6)
 
 
-def main(index, greeting, wrapped):
+def fully_sharded(index, folder):
+    torch.manual_seed(0)
+    host = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1))
+    policy = functools.partial(size_based_auto_wrap_policy, min_num_params=10)
+    model = fsdp.XlaFullyShardedDataParallel(copy.deepcopy(host), auto_wrap_policy=policy, flatten_parameters=True)
+    assert model[0].module.weight.to_local().shape == ([2, 2, 1][index], 3)
+    model(data(index).to("xla") / 30).square().mean().backward()
+    host(torch.cat([data(each) for each in range(3)]) / 30).square().mean().backward()
+    check(model.clip_grad_norm_(0.1), torch.nn.utils.clip_grad_norm_(host.parameters(), 0.1))
+    for each in (model, host):
+        torch.optim.SGD(each.parameters(), lr=1).step()
+
+    state = {"model": model.state_dict(), "shard_metadata": model.get_shard_metadata()}
+    xm.save(state, f"{folder}/rank-{index}.pth", master_only=False)
+    xm.rendezvous("saved")
+    if index == 0:
+        _, path = fsdp.consolidate_sharded_model_checkpoints(f"{folder}/rank")
+        check(torch.load(path)["model"], dict(host.state_dict()))
+        with pytest.raises(ValueError, match=r"found those of \[0, 2\]"):
+            fsdp.consolidate_sharded_model_checkpoints(f"{folder}/rank", "-[02].pth")
+
+
+def main(index, greeting, wrapped, folder):
     assert (greeting, xr.global_ordinal(), xr.local_ordinal(), xr.world_size()) == ("hello", index, index, 3)
     assert (torch_xla.device_count(), xr.global_device_count(), xr.local_device_count()) == (1, 3, 3)
     assert xm.is_master_ordinal() == (index == 0)
@@ -56,6 +84,7 @@ def main(index, greeting, wrapped):
     summed = data(dist.get_rank()).to("xla")
     dist.all_reduce(summed)
     check(summed, data(1) * 3)
+    fully_sharded(index, folder)
     xm.master_print("checked", flush=True)
     xm.rendezvous("the end")
     if index == 1:
@@ -64,4 +93,5 @@ def main(index, greeting, wrapped):
 
 
 if __name__ == "__main__":
-    torch_xla.launch(main, args=("hello", xmp.MpModelWrapper(torch.nn.Linear(3, 2))))
+    with tempfile.TemporaryDirectory() as folder:
+        torch_xla.launch(main, args=("hello", xmp.MpModelWrapper(torch.nn.Linear(3, 2)), folder))

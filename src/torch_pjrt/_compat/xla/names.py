@@ -32,7 +32,10 @@ MODULES: dict[str, dict[str, str]] = {
         "profiling": "StepTrace Trace start_server start_trace stop_trace trace trace_detached trace_me"
     },
     "torch_xla.distributed": {},
-    "torch_xla.distributed.fsdp": {"layers": "checkpoint_module"},
+    "torch_xla.distributed.fsdp": {
+        "layers": "checkpoint_module",
+        "sharded_replicas": "XlaFullyShardedDataParallel consolidate_sharded_model_checkpoints",
+    },
     "torch_xla.distributed.fsdp.utils": {"layers": "checkpoint_module"},
     "torch_xla.distributed.fsdp.wrap": {
         "fsdp": "always_wrap_policy lambda_auto_wrap_policy size_based_auto_wrap_policy transformer_auto_wrap_policy"
