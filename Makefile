@@ -50,7 +50,7 @@ lowering: $(VENV)/.dev
 
 # libtpu stays out of .venv, where JAX would load it by itself. tests/accelerators/isolation.py says why.
 tpu: FOR_TPU := $(BIN)/python tests/accelerators tpu --compiler $(LIBTPU_FOLDER)
-tpu: $(VENV)/.dev $(LIBTPU_FOLDER)/libtpu/libtpu.so
+tpu: $(LIBTPU_FOLDER)/libtpu/libtpu.so $(VENV)/.dev
 	$(FOR_TPU) --jobs 2
 	$(FOR_TPU) --llama beside-jax
 	$(FOR_TPU) --llama 8b --topology v5e:4x8
@@ -76,5 +76,7 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(LIBTPU_FOLDER)/libtpu/libtpu.so: | $(BIN)/python
+	$(BIN)/python tests/accelerators/isolation.py
 	@echo "Installing $(LIBTPU) into $(LIBTPU_FOLDER)"
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(LIBTPU_FOLDER) '$(LIBTPU)'
+	@$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(LIBTPU_FOLDER) '$(LIBTPU)' || \
+		{ echo "Could not install $(LIBTPU), so nothing was compiled for a TPU. 'make lowering' needs no compiler." >&2; exit 1; }

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 sys.path[0] = str(Path(__file__).parents[1])
+os.environ["JAX_PLATFORMS"] = "cpu"  # before JAX is imported, or it would start any accelerator that it finds
 
 from accelerators import isolation, sweep  # noqa: E402
 from accelerators.stand_in import Target  # noqa: E402
@@ -37,8 +38,13 @@ def main():
     if options.compiler not in (None, "cpu") and not isolation.is_isolated():
         return isolation.run_isolated([sys.executable, *sys.argv])
     target = Target(options.platform, options.compiler, options.topology)
+    if target.has_own_compiler:
+        # Later, a compiler that does not start would look like one that refuses every op.
+        try:
+            print(f"Compiling for {len(target.devices)} chips of {target.topology}", flush=True)
+        except RuntimeError as error:
+            sys.exit(f"libtpu in {options.compiler} does not start for {target.topology}: {error}")
     if options.llama:
-        os.environ["JAX_PLATFORMS"] = "cpu"
         from accelerators import llama
 
         return llama.beside_jax(target) if options.llama == "beside-jax" else llama.eight_billion(target)

@@ -30,7 +30,10 @@ def run_isolated(command):
     try:
         subprocess.run([*inside, "true"], check=True)
     except (OSError, subprocess.CalledProcessError) as error:
-        sys.exit(f"libtpu is loaded only in a network namespace of its own, and none can be made here: {error}")
+        sys.exit(
+            "libtpu is loaded only in a network namespace of its own, and none can be made here. That takes Linux, "
+            f"the commands unshare and ip, and root or user namespaces. {error}"
+        )
     return subprocess.call([*inside, *command], env={**os.environ, **_SETTINGS, _OUTER_NETWORK: _network()})
 
 
@@ -47,3 +50,7 @@ def tpu_devices(folder, topology):
     os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # each worker and each rank loads it
     os.environ["TPU_LIBRARY_PATH"] = str(library_in(folder))
     return topologies.get_topology_desc(topology, "tpu").devices
+
+
+if __name__ == "__main__":  # so that `make tpu` fails before it installs anything
+    sys.exit(run_isolated(["true"]))

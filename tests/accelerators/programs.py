@@ -16,6 +16,7 @@ from accelerators.forms import FORMS
 import torch_pjrt
 from torch_pjrt import overrides
 from torch_pjrt._distributed import loopback
+from torch_pjrt._runtime import client
 
 ROOT = Path(__file__).parents[2]
 sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples" / "distributed")]
@@ -85,6 +86,8 @@ def attention(dtype):
             return F.scaled_dot_product_attention(query, key, value, mask, is_causal=not is_masked, enable_gqa=True)
 
         _with_gradients(attend, [(1, heads, length, 64) for heads in (4, key_heads, key_heads)], dtype)
+    has_kernel = dtype == torch.bfloat16 or (dtype == torch.float16 and client.platform() == "gpu")
+    assert any(re.search("tpu_custom_call|__cudnn", program.stablehlo) for program in stand_in.built) == has_kernel
 
 
 def pallas_kernels(dtype):

@@ -15,13 +15,17 @@ from unittest import mock
 import jax
 import numpy as np
 from accelerators import isolation
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.pallas import pallas_call
 from jax._src.pallas.mosaic import tpu_info
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 
+from torch_pjrt._lowering.attention import accelerators as fused_attention
 from torch_pjrt._runtime import client, executables
+
+_QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}  # the CPU platform only has to get the values right
 
 # What libtpu 0.0.42 is known to refuse, as it looks in StableHLO. A check that only lowers goes by this.
 _REFUSED_BY_TPU = {
@@ -122,15 +126,22 @@ def standing_in_for(target):
         return lowered
 
     def compile_twice(lowered, options):
+        on_cpu = functools.partial(compile_on_cpu, lowered, options | _QUICK_TO_COMPILE)
         with client.numerics():
-            built.append(build(target, traces.pop(id(lowered)), lambda: compile_on_cpu(lowered, options), options))
+            built.append(build(target, traces.pop(id(lowered)), on_cpu, options))
         return built[-1].on_cpu
 
     def interpreted(context, *arrays, interpret, **parameters):
         return pallas_call._pallas_call_lowering(context, *arrays, interpret=interpret or True, **parameters)
 
+    def without_cudnn(context, *arrays, by_library, portable, results):
+        return fused_attention._lower(context, *arrays, by_library=portable, portable=portable, results=results)
+
     mlir.register_lowering(pallas_call.pallas_call_p, interpreted, platform="cpu")
+    if target.platform == "cuda":
+        mlir.register_lowering(fused_attention._either_p, without_cudnn, platform="cpu")
     with (
+        mock.patch.multiple(cudnn, check_cudnn_version=lambda: 91000, check_compute_capability=lambda _: True),
         mock.patch.object(client, "platform", lambda: "gpu" if target.platform == "cuda" else target.platform),
         mock.patch.multiple(tpu_info, get_device_kind=lambda: "TPU v5 lite", get_num_device_cores=lambda: 1),
         mock.patch.object(jax.stages.Traced, "lower", lower_and_remember),

@@ -13,7 +13,14 @@ from opinfo import suite
 from support import commit_seed
 
 pytestmark = pytest.mark.cpu_platform
+ROOT = Path(__file__).parents[2]
 EVERY = 97
+
+
+@pytest.fixture
+def namespaces():
+    if subprocess.call("unshare -rn ip link set lo up", shell=True):
+        pytest.skip("no network namespace can be made here")
 
 
 @pytest.mark.parametrize(
@@ -46,12 +53,31 @@ def test_nothing_runs_where_no_namespace_can_be_made(tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists()
 
 
-def test_an_isolated_command_has_only_a_loopback(monkeypatch):
-    if subprocess.call("unshare -rn ip link set lo up", shell=True):
-        pytest.skip("no network namespace can be made here")
+def test_an_isolated_command_has_only_a_loopback(namespaces, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(isolation.__file__).parent))
     source = """import isolation, socket
 assert isolation.is_isolated()
 assert [line.split()[0] for line in open("/proc/net/route")][1:] == []
 socket.create_server(("127.0.0.1", 0))"""
     assert isolation.run_isolated([sys.executable, "-c", source]) == 0
+
+
+def test_make_tpu_stops_at_once_if_libtpu_cannot_be_installed(namespaces, tmp_path):
+    (commands := tmp_path / "venv" / "bin").mkdir(parents=True)
+    (commands / "python").symlink_to(sys.executable)
+    (commands / "pip").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/installs\nexit 1\n')
+    (commands / "pip").chmod(0o755)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "LIBTPU"))}
+    command = ["make", "tpu", f"VENV={commands.parent}"]
+    ended = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert ended.returncode and "nothing was compiled for a TPU" in ended.stderr
+    (install,) = (tmp_path / "installs").read_text().splitlines()
+    assert f"--target {commands.parent}-libtpu " in install
+
+
+def test_a_libtpu_that_does_not_start_is_named_before_any_job(namespaces, tmp_path):
+    isolation.library_in(tmp_path).parent.mkdir()
+    isolation.library_in(tmp_path).touch()
+    command = [sys.executable, "tests/accelerators", "tpu", "--compiler", str(tmp_path)]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode and f"libtpu in {tmp_path} does not start" in ended.stderr and not ended.stdout

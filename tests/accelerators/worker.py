@@ -1,6 +1,7 @@
 """OpInfo's worker under the stand-in, with the programs as further jobs."""
 
 import faulthandler
+import gc
 import json
 import os
 import re
@@ -10,15 +11,17 @@ import traceback
 import warnings
 from unittest import mock
 
-import torch
-from accelerators.programs import PROGRAMS
-from accelerators.stand_in import Target, built, standing_in_for
-from opinfo import checks, database
-from opinfo.suite import Selection
-from opinfo.worker import jobs
+gc.set_threshold(100_000)  # by default, collections take a sixth of the time of importing and tracing
 
-import torch_pjrt
-from torch_pjrt._runtime import events
+import torch  # noqa: E402
+from accelerators.programs import PROGRAMS  # noqa: E402
+from accelerators.stand_in import Target, built, standing_in_for  # noqa: E402
+from opinfo import checks, database  # noqa: E402
+from opinfo.suite import Selection  # noqa: E402
+from opinfo.worker import jobs  # noqa: E402
+
+import torch_pjrt  # noqa: E402
+from torch_pjrt._runtime import events  # noqa: E402
 
 SECONDS_FOR_A_JOB = 1800  # a TPU's compiler takes minutes for a model
 
@@ -45,6 +48,7 @@ def main(selection):
     ]
     print(json.dumps([*jobs(selection), *chosen]), file=channel)
     for name, check, group in map(json.loads, sys.stdin):
+        gc.freeze()  # or each collection walks through all the programs so far
         faulthandler.dump_traceback_later(SECONDS_FOR_A_JOB, exit=True)
         start = time.process_time()
         with mock.patch.object(events, "listeners", [(heard := []).append]):
