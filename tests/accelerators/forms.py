@@ -51,6 +51,11 @@ def a_float32_step_holds_nothing_of_64_bits():
         assert not (found := _wide_work("[fsu]64")), found
     F.dropout(torch.arange(9.0, device="xla"), 0.1).cpu()
     assert not _wide_work()
+    assert_matches_cpu(lambda x: x.mean(1) * x.var(1) + x.std(1), torch.randn(5, 7))
+    assert not _wide_work()
+    for chance in (0.0, 0.1):
+        F.scaled_dot_product_attention(*[torch.ones(1, 2, 5, 8).to("xla")] * 3, dropout_p=chance).cpu()
+        assert not (found := _wide_work()), found
 
 
 def numbers_stay_double_where_it_shows():

@@ -20,8 +20,8 @@ from torch_pjrt._runtime import client
 
 ROOT = Path(__file__).parents[2]
 sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples" / "distributed")]
-MODELS = """mlp_train gpt2_train llama_train resnet18_train vit_train t5_train gpt2_bf16_train bert_infer
-    resnet50_infer convnext_infer llama_generate"""
+MODELS = """mlp_train gpt2_train llama_train resnet18_train vit_train t5_train gpt2_bf16_train llama_bf16_train
+    llama_long_train bert_infer resnet50_infer convnext_infer llama_generate"""
 _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 5e-2, torch.float16: 1e-2}
 
 
@@ -42,6 +42,8 @@ def model(name):
         return [step() for _ in range(1 + workload.trains)]
 
     _assert_near(results("xla"), results("cpu"))
+    doubles = [found for each in stand_in.built for found in re.findall(r"%\S+ = f64\[.*", each.on_cpu.as_text())]
+    assert not doubles, doubles[:3]
 
 
 def changing_lengths(trains):

@@ -39,6 +39,8 @@ class Lowering:
     identity: str | None = None
     # If not, it was made for one signature, and cannot be traced with other sizes.
     serves_any_size: bool = True
+    # For one that is not in the table: on an accelerator, its numbers may arrive in single precision too.
+    takes_rounded_numbers: bool = False
 
 
 lowerings: dict[str, Lowering] = {}

@@ -92,7 +92,7 @@ def _backward_results(*arguments: Any) -> list[Tensor]:
 
 def _register(name: str, lower: Any, on_cpu: Any, results: Callable[..., Sequence[Tensor]]) -> None:
     operator = Operator(torch._C._get_schema(f"pjrt::{name}", ""))
-    lowering = Lowering(lower, runtime=["dropout_p"], identity=operator.name)
+    lowering = Lowering(lower, runtime=["dropout_p"], identity=operator.name, takes_rounded_numbers=True)
 
     def plan(call: Any) -> Any:
         with torch._C._DisableTorchDispatch():

@@ -12,7 +12,7 @@ from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.axes import along, axes_of
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath, widen
-from torch_pjrt._lowering.elementwise.division import exact_divide
+from torch_pjrt._lowering.elementwise.division import divide
 from torch_pjrt._lowering.elementwise.special import log_add_exp
 from torch_pjrt._lowering.numbers import Number, by_value
 from torch_pjrt._lowering.table import lowers
@@ -44,7 +44,7 @@ def _product(x: Array, axes: Axes) -> Array:
 
 
 def _mean(x: Array, axes: Axes) -> Array:
-    return exact_divide(x.sum(axes), jnp.asarray(count_of(x, axes), x.dtype))
+    return divide(x.sum(axes), jnp.asarray(count_of(x, axes), x.dtype))
 
 
 def _log_sum_exp(x: Array, axes: Axes) -> Array:
@@ -150,7 +150,7 @@ def _variance(x: Array, dims: Dims, correction: Number | None) -> tuple[Array, A
     count = count_of(x, axes)
     given = jnp.asarray(count, squares.dtype) if sizes.varies(count) else count
     freedom = convert(given - (1 if correction is None else correction), squares.dtype)
-    return exact_divide(squares, jnp.maximum(freedom, 0)), mean
+    return divide(squares, jnp.maximum(freedom, 0)), mean
 
 
 def _spread(name: str, from_variance: Callable[[Array], Array]) -> None:
