@@ -67,7 +67,7 @@ $(BIN)/python:
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	@echo "Installing torch, jax and torch-pjrt into $(VENV)"
-	$(INSTALL) --editable . tqdm
+	$(INSTALL) --editable .
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python

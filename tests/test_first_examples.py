@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,11 @@ def output_of(name, *arguments):
 
 
 def test_demo():
-    output = output_of("demo.py", "--steps", "6")
-    assert all(text in output for text in ("sample: ", "step time: ", "in 6 steps: 1 ", "to the CPU: 0"))
+    output = output_of("demo.py", "--steps", "8")
+    training, generating = (tuple(map(int, row)) for row in re.findall(r"(\d+) lengths took (\d+) compiles", output))
+    assert training[0] >= 6 and training[1] <= 2
+    assert generating[0] == 64 and generating[1] <= 6
+    assert (output.count("sample: "), output.count("to the CPU: 0")) == (3, 2)
 
 
 @pytest.mark.pretrained

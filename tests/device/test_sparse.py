@@ -101,3 +101,13 @@ def test_bad_operands():
         with pytest.raises(RuntimeError, match=message):
             call()
     assert sparse.to_dense().tolist() == dense.tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_a_bags_gradient_is_dense(mode):
+    host, rows = nn.EmbeddingBag(10, 3, mode=mode, sparse=True), torch.tensor(BATCHES[0])
+    table = copy.deepcopy(host).to("xla")
+    host(rows).square().sum().backward()
+    table(rows.to("xla")).square().sum().backward()
+    torch.testing.assert_close(table.weight.grad.cpu(), host.weight.grad.to_dense())
+    assert torch_pjrt.metrics().fallbacks == {}

@@ -1,4 +1,14 @@
-"""What is asked of one OpInfo entry. Each check raises if the device differs from the CPU."""
+"""What is asked of one OpInfo entry. Each check raises if the device differs from the CPU.
+
+values, strided, channels-last: shapes, dtypes, strides and values. Strided inputs are transposed, offset and have gaps.
+gradients: the gradient of each input.
+in-place, out: the values that these forms write. The `out=` tensors have gaps.
+errors: the type of the exception, for each of the entry's invalid inputs.
+distribution: that of a random op, over more samples and draws than the other checks take.
+edges: elementwise ops, reductions and sorts on NaN, infinities, zeros, extremes and ties.
+cuda-values, cuda-gradients: each dtype that CUDA takes and the CPU does not, against the CPU in a wider dtype. XLA has
+    no complex32, so that is left out, and with it Fourier transforms of float16.
+"""
 
 import collections
 import contextlib

@@ -1,7 +1,6 @@
 """Writes the tables of docs/operators.md from the suite's results."""
 
 import collections
-import textwrap
 from pathlib import Path
 
 from opinfo.expected import FALLBACKS
@@ -11,8 +10,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 MARKER = "<!-- Written by `python tests/opinfo --write-docs` from here on. -->"
 COLUMNS = ["Native", "Native, random", "Native, uninitialized", "Fallback", "Failing"]
 LEGEND = """\
-"Native" entries have all their values compared. The next two columns are counted apart: a random entry has a sample
-that is compared by its distribution, and an uninitialized result has only a layout to compare."""
+Every entry that the later tables do not name is native. Random entries, which are compared by their distribution, and
+uninitialized ones, which have only a layout, are counted apart."""
 
 
 def _run(result):
@@ -56,25 +55,23 @@ def _fallbacks(result):
     return " ".join(f"`{op}`: {reasons.get(op, 'Not yet explained.')}" for op in result.detail.split())
 
 
-def _names(names):
-    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 120)
+def _as_if_large(results, as_if_large):
+    if not as_if_large:
+        return ""
+    if summary(as_if_large) == summary(results):
+        return "\n\nThe counts are the same when every call is planned as if its tensors were large."
+    return f"\n\nWith every call planned as if its tensors were large:\n\n{summary(as_if_large)}"
 
 
 def write(results, as_if_large):
     results = _checked(results)
     failed, fallen = ([result for result in results if _column(result) == column] for column in ("Failing", "Fallback"))
-    native = {result.name for result in results} - {result.name for result in failed + fallen}
-    random, uninitialized = ({r.name for r in results if r.kind == kind} for kind in ("random", "uninitialized"))
     sections = {
-        "Coverage": f"{LEGEND}\n\n{summary(results)}",
-        "Coverage with every call planned as if its tensors were large": as_if_large and summary(as_if_large),
+        "Coverage": f"{LEGEND}\n\n{summary(results)}{_as_if_large(results, as_if_large)}",
         "Unsupported, or different from the CPU": _table(failed, "Why", lambda r: r.excuse or "Not yet explained."),
         "Fallback": _table(fallen, "On the CPU", _fallbacks),
-        "Native": _names(native - random - uninitialized),
-        "Native, random": _names(native & random),
-        "Native, uninitialized": _names(native & uninitialized),
     }
-    written = "".join(f"\n\n## {title}\n\n{text}" for title, text in sections.items() if text)
+    written = "".join(f"\n\n## {title}\n\n{text}" for title, text in sections.items())
     PAGE.write_text(f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}{written}\n")
 
 

@@ -5,6 +5,7 @@ A release's folder is written once and never changed: it stands for the files th
 
 import contextlib
 import json
+import re
 from importlib.metadata import version
 from pathlib import Path
 
@@ -90,10 +91,20 @@ def write():
     Path("exported.jax").write_bytes(torch_pjrt.export(make_model().eval(), (ramp(8, 4),)).serialize())
 
 
+def keep_the_manuals_examples(root):
+    """tests/test_docs.py runs them once the manual no longer has them."""
+    Path("manual").mkdir()
+    for page in [root / "README.md", *root.glob("docs/*.md")]:
+        if blocks := re.findall(r"(?<!-->\n)```python\n.*?```\n", page.read_text(), re.DOTALL):
+            Path("manual", page.name).write_text("\n".join(blocks))
+
+
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     folder = Path(__file__).with_name(version("torch-pjrt"))
     folder.mkdir()
+    root = Path(__file__).resolve().parents[2]
     with contextlib.chdir(folder):
         write()
+        keep_the_manuals_examples(root)

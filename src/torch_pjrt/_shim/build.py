@@ -127,7 +127,7 @@ def _run(command: list[str]) -> None:
 
 def _build(scratch: Path) -> Path:
     compiler, includes = _find_compiler(), _include_flags()
-    print(f"torch_pjrt: building the device shim for torch {torch.__version__} (once, about 40 s)", file=sys.stderr)
+    print(f"torch_pjrt: building the device shim for torch {torch.__version__} (only once)", file=sys.stderr)
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     flags = ["-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-w", abi, *includes]
     objects = {source: str(scratch / f"{source.stem}.o") for source in sorted(SOURCES.glob("*.cpp"))}
