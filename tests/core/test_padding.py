@@ -104,6 +104,46 @@ def test_ops_that_run_by_their_decompositions():
     check(step, [*LENGTHS, 4, 13, 3], settled_after=7, **CLOSE)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.group_norm(x, 2),
+        lambda x: F.pixel_shuffle(x, 2),
+        lambda x: x[:, :, :1].repeat(1, 1, x.shape[2], 1) * x,
+        lambda x: torch.eye(x.shape[2], device=x.device) @ x * torch.linspace(0, 1, x.shape[3], device=x.device),
+    ],
+    ids=["group_norm", "pixel_shuffle", "repeat", "eye and linspace"],
+)
+def test_sizes_that_are_also_arguments(function):
+    def step(device, length):
+        x = torch.randn(2, 4, length, 2 * length + 5).to(device).requires_grad_()
+        y = function(x)
+        return y.detach(), *torch.autograd.grad(y.sin().sum(), x)
+
+    check(step, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("mode", "target", "dtype"),
+    [
+        ("nearest", "factor", torch.float32),
+        ("nearest", "size", torch.float64),
+        ("nearest-exact", "size", torch.float32),
+        ("bilinear", "size", torch.float32),
+        ("bilinear", "same", torch.float32),
+        ("bicubic", "factor", torch.float64),
+    ],
+)
+def test_pictures_are_resized(mode, target, dtype):
+    def step(device, length):
+        x = torch.randn(2, 3, length, 2 * length + 5, dtype=dtype).to(device).requires_grad_()
+        how = {"factor": {"scale_factor": 2.3}, "size": {"size": (7, 3 * length)}, "same": {"size": (length, 25)}}
+        resized = F.interpolate(x, mode=mode, **how[target])
+        return resized.detach(), *torch.autograd.grad(resized.square().sum(), x)
+
+    check(step, **CLOSE)
+
+
 def test_experts_take_groups_of_any_size():
     def step(device, rows):
         a, b = (torch.randn(shape).to(device).requires_grad_() for shape in [(4 * rows, 8), (3, 8, 4)])

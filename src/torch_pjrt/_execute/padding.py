@@ -68,7 +68,8 @@ def in_known_bucket(family: Family, job: Job) -> Job | None:
 
 def in_new_bucket(state: DeviceState, family: Family, job: Job) -> Job | None:
     is_preparing = _note_preparation(family)
-    is_patient, is_in_pieces = not (state.families.sizes_change or is_preparing), arrivals.has_peers and not is_preparing
+    is_patient = not (state.families.sizes_change or is_preparing)
+    is_in_pieces = arrivals.has_peers and not is_preparing
     choice = family.extended(_Situation(job), is_patient, is_preparing, is_in_pieces)
     if choice is None:
         if family.refusal is not None and not isinstance(job.graph.plans[family.refusal.position], ForeachPlan):

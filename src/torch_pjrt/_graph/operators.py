@@ -8,7 +8,13 @@ import torch
 
 from torch_pjrt._shim import native
 
-_SIZES = frozenset(["size", "output_size", "steps", "window_length"])  # which some schemas call plain ints
+# By name, as the schemas' types do not tell a size from a stride or a kernel's width.
+_SIZES = frozenset(
+    """
+    HxW N col input_size input_sizes k length m n normalized_shape num_samples num_weights output_size pad repeats row
+    size sizes steps window_length
+    """.split()  # noqa: SIM905
+)
 
 
 class Operator:
@@ -34,8 +40,7 @@ class Operator:
     @functools.cached_property
     def size_positions(self) -> frozenset[int]:
         """Those of the integers that can be sizes, and not dimensions or settings."""
-        types = [str(argument.real_type) for argument in self.arguments]  # type: ignore[attr-defined]
-        return frozenset(i for i, name in enumerate(self.argument_names) if "SymInt" in types[i] or name in _SIZES)
+        return frozenset(i for i, name in enumerate(self.argument_names) if name in _SIZES)
 
     @functools.cached_property
     def weight_positions(self) -> frozenset[int]:

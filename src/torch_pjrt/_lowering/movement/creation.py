@@ -50,9 +50,10 @@ def _evenly_spaced(op: Context, start: Array, end: Array, steps: int, dtype: np.
     start, end = (convert(convert(bound, op.dtype), dtype) for bound in (start, end))
     if steps <= 1:
         return jnp.full(op.shape, start)
-    step, places = exact_divide(end - start, convert(steps - 1, dtype)), jnp.arange(steps)
-    rising, falling = start + step * convert(places, dtype), end - step * convert(steps - 1 - places, dtype)
-    return jnp.where(places < steps // 2, rising, falling).reshape(op.shape)
+    last, places = jnp.asarray(steps - 1), jnp.arange(steps)
+    step = exact_divide(end - start, convert(last, dtype))
+    rising, falling = start + step * convert(places, dtype), end - step * convert(last - places, dtype)
+    return jnp.where(2 * places < last, rising, falling).reshape(op.shape)
 
 
 @lowers("linspace.out", runtime=["*"])

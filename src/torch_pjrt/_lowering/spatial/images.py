@@ -13,6 +13,7 @@ from torch_pjrt._lowering.axes import repeated
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, widen
 from torch_pjrt._lowering.sizes import from_bounds
+from torch_pjrt._lowering.sizes import from_bounds
 from torch_pjrt._lowering.spatial.taps import Taps
 from torch_pjrt._lowering.table import lowers
 
@@ -80,7 +81,9 @@ def pixel_shuffle(op: Context, x: Array, factor: int) -> Array:
 def pixel_unshuffle(op: Context, x: Array, factor: int) -> Array:
     if x.size == 0:
         return lax.full(op.shape, 0, op.dtype)
-    return _permuted(op, x, (-1, op.shape[-2], factor, op.shape[-1], factor), (0, 2, 4, 1, 3))
+    height, width = op.shape[-2:]
+    x = from_bounds(x, (*x.shape[:-2], height * factor, width * factor))
+    return _permuted(op, x, (math.prod(x.shape[:-2]), height, factor, width, factor), (0, 2, 4, 1, 3))
 
 
 @lowers("channel_shuffle")

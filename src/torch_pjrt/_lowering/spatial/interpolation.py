@@ -11,7 +11,9 @@ from jax import Array
 
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import FLOAT32, convert, opmath, widen
-from torch_pjrt._lowering.spatial.taps import Taps
+from torch_pjrt._lowering.elementwise.division import exact_divide
+from torch_pjrt._lowering.sizes import varies
+from torch_pjrt._lowering.spatial.taps import Taps, VaryingTaps
 from torch_pjrt._lowering.table import lowers
 
 FLOAT64 = np.dtype(np.float64)
@@ -28,29 +30,43 @@ class Axis:
     dtype: np.dtype
 
     @property
+    def varies(self) -> bool:
+        return varies(self.size, self.count)
+
+    def _ratio(self, above: int, below: int) -> Any:
+        if self.varies:
+            return exact_divide(*(jnp.asarray(each).astype(self.dtype) for each in (above, below)))
+        return self.dtype.type(above) / self.dtype.type(below)
+
+    @property
     def step(self) -> Any:
         """The distance between two outputs, in input pixels."""
         number = self.dtype.type
         if self.align_corners:
-            return number(self.size - 1) / number(self.count - 1) if self.count > 1 else number(0)
-        return number(1 / self.factor) if self.factor and self.factor > 0 else number(self.size) / number(self.count)
+            return self._ratio(self.size - 1, self.count - 1) if self.count > 1 else number(0)
+        return number(1 / self.factor) if self.factor and self.factor > 0 else self._ratio(self.size, self.count)
 
     @property
-    def outputs(self) -> np.ndarray:
-        return np.arange(self.count, dtype=self.dtype)
+    def outputs(self) -> Any:
+        return jnp.arange(self.count).astype(self.dtype) if self.varies else np.arange(self.count, dtype=self.dtype)
 
     @property
-    def positions(self) -> np.ndarray:
+    def positions(self) -> Any:
         return self.step * self.outputs if self.align_corners else self.step * (self.outputs + 0.5) - 0.5
 
-    def around(self, positions: np.ndarray, offsets: Sequence[int], kernel: Callable[[np.ndarray], Any]) -> Taps:
+    def around(self, positions: Any, offsets: Sequence[int], kernel: Callable[[Any], Any]) -> Any:
+        if self.varies:
+            last = jnp.asarray(self.size - 1).astype(np.int32)
+            below = jnp.minimum(jnp.floor(positions).astype(np.int32), last)
+            fractions = jnp.clip(positions - below.astype(self.dtype), 0, 1)
+            return VaryingTaps(self.size, [(jnp.clip(below + k, 0, last), kernel(fractions - k)) for k in offsets])
         below = np.minimum(np.floor(positions), self.size - 1)[:, None]
         weights = kernel(np.clip(positions[:, None] - below, 0, 1) - np.asarray(offsets, self.dtype))
         return Taps(self.size, np.clip(below.astype(int) + offsets, 0, self.size - 1), weights)
 
 
 def triangle(distance: Any) -> Any:
-    return np.maximum(1 - abs(distance), 0)
+    return (1 - abs(distance)).clip(min=0)
 
 
 def cubic_near(x: Any, a: float = -0.75) -> Any:
@@ -63,9 +79,9 @@ def cubic_far(x: Any, a: float = -0.75) -> Any:
     return ((x - 5) * x + 8) * x * a - 4 * a
 
 
-def _cubic(distance: np.ndarray, a: float = -0.75) -> np.ndarray:
-    x = abs(distance)
-    return np.where(x < 1, cubic_near(x, a), np.where(x < 2, cubic_far(x, a), 0))
+def _cubic(distance: Any, a: float = -0.75) -> Any:
+    x, where = abs(distance), distance.__array_namespace__().where
+    return where(x < 1, cubic_near(x, a), where(x < 2, cubic_far(x, a), 0))
 
 
 def _lanczos(distance: np.ndarray) -> np.ndarray:
@@ -76,8 +92,15 @@ def _unchanged(axis: Axis) -> Taps:
     return Taps.picking(axis.size, np.arange(axis.size))
 
 
-def _linear(axis: Axis) -> Taps:
-    return _unchanged(axis) if axis.size == axis.count else axis.around(np.maximum(axis.positions, 0), (0, 1), triangle)
+def _linear(axis: Axis) -> Any:
+    if axis.size == axis.count and not axis.varies:
+        return _unchanged(axis)
+    if not axis.varies:
+        return axis.around(axis.positions.clip(min=0), (0, 1), triangle)
+    is_same = jnp.asarray(axis.size) == jnp.asarray(axis.count)
+    positions = jnp.where(is_same, axis.outputs, axis.positions.clip(min=0))
+    below, (places, weights) = axis.around(positions, (0, 1), triangle).taps
+    return VaryingTaps(axis.size, [below, (jnp.where(is_same, -1, places), weights)])
 
 
 def _bicubic(axis: Axis) -> Taps:
@@ -134,17 +157,26 @@ def _weighted(name: str, taps_for: Callable[[Axis], Taps]) -> None:
 
 
 def _nearest(name: str, offset: float) -> None:
-    def taps_for(size: int, count: int, factor: float | None, dtype: np.dtype, snaps: bool) -> Taps:
-        if snaps and offset == 0 and count in (size, 2 * size):
-            factor = None
-        axis = Axis(size, count, factor, False, FLOAT32 if snaps else dtype)
-        places = ((axis.outputs + offset) * axis.step).astype(FLOAT32).astype(int)
-        return Taps.picking(size, np.minimum(places, size - 1))
+    def places_of(size: int, count: int, factor: float | None, dtype: np.dtype) -> Any:
+        axis = Axis(size, count, factor, False, dtype)
+        return ((axis.outputs + offset) * axis.step).astype(FLOAT32).astype(np.int32)
+
+    def taps_for(size: int, count: int, factor: float | None, dtype: np.dtype, snaps: Any) -> Any:
+        xp: Any = jnp if varies(size, count) or isinstance(snaps, Array) else np
+        inputs, outputs = xp.asarray(size), xp.asarray(count)
+        places = places_of(size, count, factor, dtype)
+        if dtype != FLOAT32:
+            places = xp.where(snaps, places_of(size, count, factor, FLOAT32), places)
+        if offset == 0 and factor is not None:
+            is_ignored = snaps & ((outputs == inputs) | (outputs == 2 * inputs))
+            places = xp.where(is_ignored, places_of(size, count, None, FLOAT32), places)
+        places = xp.minimum(places, (inputs - 1).astype(np.int32))
+        return Taps.picking(size, places) if xp is np else VaryingTaps(size, [(places, None)])
 
     @lowers(name)
     def forward(op: Context, x: Array, counts: Sequence[int], *factors: float | None) -> Array:
         # For gradients and small images, the CPU ignores a factor that rounds to the same or twice the size.
-        snaps = len(counts) == 2 and sum(counts) <= 128
+        snaps = len(counts) == 2 and (jnp.asarray(sum(counts)) if varies(*counts) else sum(counts)) <= 128
         dtype = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
         for axis, each in enumerate(zip(x.shape[2:], counts, factors), 2):
             x = taps_for(*each, dtype, snaps)(x, axis)

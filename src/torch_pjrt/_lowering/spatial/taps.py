@@ -1,11 +1,12 @@
-"""Sparse linear maps along one axis, known when the op is planned.
+"""Sparse linear maps along one axis.
 
-Both a map and its transpose run as gathers. A dense matrix would spread one NaN over the whole
-axis, and a scatter is slow on every platform.
+Where the sizes are fixed, both a map and its transpose run as gathers. A dense matrix would spread one NaN over the
+whole axis, and a scatter is slow on every platform.
 """
 
 import functools
 import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -70,3 +71,35 @@ class Taps:
         if self.weights is not None:
             terms = terms * spread(self.weights[:, taps].astype(x.dtype))
         return terms if inside.all() else jnp.where(spread(inside), terms, np.zeros((), x.dtype))
+
+
+@dataclass(frozen=True)
+class VaryingTaps:
+    """The same for sizes that vary. The program works the places out, so the transpose has to be a scatter."""
+
+    size: int
+    taps: Sequence[tuple[Array, Array | None]]  # places and weights. A place of -1 reads zero.
+
+    def __call__(self, x: Array, axis: int) -> Array:
+        terms = (
+            _weighted(jnp.take(x, jnp.maximum(places, 0), axis, mode="clip"), axis, places, weights)
+            for places, weights in self.taps
+        )
+        return functools.reduce(operator.add, terms)
+
+    def transposed(self) -> Callable[[Array, int], Array]:
+        def scatter(x: Array, axis: int) -> Array:
+            total = jnp.zeros((*x.shape[:axis], self.size, *x.shape[axis + 1 :]), x.dtype)
+            for places, weights in self.taps:
+                targets = total.at[(*[slice(None)] * axis, jnp.maximum(places, 0))]
+                total = targets.add(_weighted(x, axis, places, weights), mode="drop")
+            return total
+
+        return scatter
+
+
+def _weighted(x: Array, axis: int, places: Array, weights: Array | None) -> Array:
+    if weights is None:
+        return x
+    trailing = range(1, x.ndim - axis)
+    return jnp.where(jnp.expand_dims(places >= 0, trailing), x * jnp.expand_dims(weights, trailing).astype(x.dtype), 0)

@@ -11,6 +11,7 @@ from torch_pjrt._lowering.axes import per_channel
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, widen
 from torch_pjrt._lowering.numbers import Number
+from torch_pjrt._lowering.sizes import varies
 from torch_pjrt._lowering.table import lowers
 
 Axes = tuple[int, ...]
@@ -127,11 +128,16 @@ def batch_norm_backward(
     return _as_results(op, for_input, (grad * normalized).sum(axes), grad.sum(axes))
 
 
+def _area(x: Array, stated: int) -> int:
+    """An area that varies is stated as a variable of its own, which JAX cannot relate to the sides."""
+    return math.prod(x.shape[2:]) if varies(stated) else stated
+
+
 @lowers("native_group_norm", constant=["eps"])
 def group_norm(
     op: Context, x: Array, weight: Array | None, bias: Array | None, n: int, c: int, area: int, groups: int, eps: Number
 ) -> list[Array | None]:
-    grouped = widen(x).reshape(n, groups, c // groups * area)
+    grouped = widen(x).reshape(n, groups, c // groups * _area(x, area))
     mean, variance = _moments(grouped, (2,))
     inverse_std = _inverse_std(variance, eps)
     y = ((grouped - mean) * inverse_std).reshape(x.shape)
@@ -152,7 +158,7 @@ def group_norm_backward(
     groups: int,
     _wanted: Sequence[bool],
 ) -> list[Array | None]:
-    by_group, by_channel = (n, groups, c // groups * area), (n, c, area)
+    by_group, by_channel = (n, groups, c // groups * _area(x, area)), (n, c, _area(x, area))
     grad, inverse_std = widen(grad).reshape(by_channel), widen(inverse_std)[..., None]
     normalized = (widen(x).reshape(by_group) - widen(mean)[..., None]) * inverse_std
     scaled_grad = _affine(grad, _channels(weight, grad), None).reshape(by_group)
