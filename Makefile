@@ -30,6 +30,8 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py --chart docs/speed.png
 	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/shapes.py
+	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/ranks.py memory
 	$(BIN)/python benchmarks/ranks.py step

@@ -1,6 +1,5 @@
-"""What the device costs besides the steady step: importing, recording, compiling, and shapes that change."""
+"""What the device costs besides the steady step: importing, recording and compiling."""
 
-import sys
 import tempfile
 from collections.abc import Iterator
 from importlib import import_module
@@ -62,27 +61,6 @@ def lost_seconds(layers: int) -> float:
     return seconds_of(lambda: [step() for _ in range(3)]) - 3 * median_seconds(step, 0.5)
 
 
-def many_lengths(device: str) -> tuple[float, float]:
-    """The seconds that 50 training steps take, each on another sequence length, and the last loss."""
-    from workloads import llama, next_token_loss
-
-    import torch_pjrt  # noqa: F401
-
-    torch.manual_seed(0)
-    model, losses = llama().to(device), []
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-
-    def train() -> None:
-        for length in torch.randperm(50).mul(3).add(100).tolist():
-            loss = next_token_loss(model, torch.randint(1, 8192, (4, length)).to(device))
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-
-    return seconds_of(train), losses[-1]
-
-
 def rows() -> Iterator[tuple[str, str]]:
     with tempfile.TemporaryDirectory() as folder:
         first, later = (in_new_process(import_seconds, XDG_CACHE_HOME=folder) for _ in range(2))
@@ -104,12 +82,6 @@ def rows() -> Iterator[tuple[str, str]]:
         "a training step on tiny tensors: 20 layers, 160 layers, 20 on CPU eager",
         f"{shallow:.1f} ms, {deep:.1f} ms, {eager:.1f} ms",
     )
-    generating = in_new_process(first_steps_seconds, "llama_generate", TORCH_PJRT_MODE="auto")
-    yield "llama_generate in auto mode, first 3 calls, cold", f"{generating:.1f} s"
-    (cpu, expected), (xla, loss) = (in_new_process(many_lengths, d, TORCH_PJRT_MODE="auto") for d in ("cpu", "xla"))
-    if abs(loss - expected) > 1e-3 * expected:
-        sys.exit(f"Training on 50 lengths ended at the loss {loss}, but on the CPU at {expected}.")
-    yield "training on 50 lengths in auto mode, cold: device, CPU eager", f"{xla:.1f} s, {cpu:.1f} s ({xla / cpu:.1f}x)"
 
 
 if __name__ == "__main__":

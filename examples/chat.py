@@ -3,6 +3,7 @@
 import argparse
 import copy
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -46,29 +47,29 @@ def answer(model: Any, prompts: list[torch.Tensor], tokens: int) -> tuple[list[l
     return answers, time.perf_counter() - start
 
 
+def rounds(count: int = 10, tokens: int = 64) -> Iterator[tuple[str, str]]:
+    """For the first prompts and for the later ones: an answer, and how long all of them took."""
+    tokenizer, on_cpu = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
+    on_device = copy.deepcopy(on_cpu).to("xla")
+    options = {"add_generation_prompt": True, "return_tensors": "pt", "return_dict": False}
+    for texts in (FIRST_PROMPTS[:count], LATER_PROMPTS[:count]):
+        prompts = [tokenizer.apply_chat_template([{"role": "user", "content": text}], **options) for text in texts]
+        torch_pjrt.reset_metrics()
+        answers, seconds = answer(on_device, prompts, tokens)
+        counts = torch_pjrt.metrics()
+        expected, cpu_seconds = answer(on_cpu, prompts, tokens)
+        assert answers == expected, "the device and the CPU chose different tokens"
+        speed = f"{seconds:.1f} s, {cpu_seconds / seconds:.2f}x CPU eager's speed"
+        yield tokenizer.decode(answers[0]), f"{speed}, {counts.compiles} compiles, {counts.replays} replays"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", type=int, default=10, choices=range(1, 11), help="in each of the two rounds")
     parser.add_argument("--tokens", type=int, default=64, help="in each answer")
     options = parser.parse_args()
-    tokenizer, on_cpu = AutoTokenizer.from_pretrained(NAME), AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
-    on_device = copy.deepcopy(on_cpu).to("xla")
-    for title, texts in [("first", FIRST_PROMPTS), ("later", LATER_PROMPTS)]:
-        chats = [[{"role": "user", "content": text}] for text in texts[: options.prompts]]
-        prompts = [
-            tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=False)
-            for chat in chats
-        ]
-        torch_pjrt.reset_metrics()
-        answers, seconds = answer(on_device, prompts, options.tokens)
-        counts = torch_pjrt.metrics()
-        expected, cpu_seconds = answer(on_cpu, prompts, options.tokens)
-        assert answers == expected, "the device and the CPU chose different tokens"
-        print(f"> {texts[0]}\n{tokenizer.decode(answers[0], skip_special_tokens=True)}\n")
-        print(
-            f"{title} {len(prompts)} prompts: {seconds:.1f} s, {cpu_seconds / seconds:.2f}x CPU eager's speed, "
-            f"{counts.compiles} compiles, {counts.replays} replays\n"
-        )
+    for texts, (text, figures) in zip([FIRST_PROMPTS, LATER_PROMPTS], rounds(options.prompts, options.tokens)):
+        print(f"> {texts[0]}\n{text}\n\n{options.prompts} prompts: {figures}\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,13 @@ def test_demo():
 
 
 @pytest.mark.pretrained
+def test_chat():
+    output = output_of("chat.py", "--prompts", "3", "--tokens", "6")
+    first, later = map(int, re.findall(r"(\d+) compiles", output))
+    assert "The sky is blue" in output and first <= 30 and later == 0
+
+
+@pytest.mark.pretrained
 def test_pretrained():
     output = output_of("pretrained.py")
     assert all(text in output for text in ("POSITIVE: A warm", "NEGATIVE: Two hours", "fallbacks={}"))

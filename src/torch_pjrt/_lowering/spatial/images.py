@@ -13,7 +13,6 @@ from torch_pjrt._lowering.axes import repeated
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, widen
 from torch_pjrt._lowering.sizes import from_bounds
-from torch_pjrt._lowering.sizes import from_bounds
 from torch_pjrt._lowering.spatial.taps import Taps
 from torch_pjrt._lowering.table import lowers
 
