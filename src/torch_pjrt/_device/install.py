@@ -54,8 +54,8 @@ def start() -> None:
 
 
 def _shut_down() -> None:
-    from torch_pjrt._record import known_plans, recorder
+    from torch_pjrt._record import endings, known_plans, recorder
 
     if not native.forked():
         known_plans.known_plans.save()
-        recorder.shut_down()  # Python prints what it raises, and goes on exiting
+        endings.shut_down(recorder.Recorder.everyone)  # Python prints what it raises, and goes on exiting

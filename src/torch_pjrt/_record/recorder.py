@@ -3,7 +3,6 @@
 Threads with tensors of their own never meet. One that uses a tensor which another has pending cuts that one's tape.
 """
 
-import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +16,8 @@ from torch_pjrt._graph.array_types import POISONED, ArrayType
 from torch_pjrt._graph.graph import Graph
 from torch_pjrt._graph.plans import fence
 from torch_pjrt._passes import loops, overlap
-from torch_pjrt._runtime import client, events, executables, settings, tuning
+from torch_pjrt._record import endings
+from torch_pjrt._runtime import client, events, settings, tuning
 from torch_pjrt._runtime.options import Options
 from torch_pjrt._shim import native
 
@@ -159,7 +159,7 @@ def current() -> Recorder:
         with native.Lock():  # a signal handler must not make a second one
             recorder = native.thread_recorder() or Recorder()
             Recorder.everyone.append(recorder)
-        _retire_ended_threads(heir=None)
+        endings.retire_ended_threads(Recorder.everyone)
     return recorder
 
 
@@ -217,7 +217,7 @@ def sync(reason: str, wait: bool = False) -> None:
     recorder.cut(reason)
     if wait:
         recorder.finish()
-        _retire_ended_threads(heir=recorder)
+        endings.retire_ended_threads(Recorder.everyone, heir=recorder)
         arrivals.finish()
     recorder.raise_failures()
 
@@ -319,37 +319,3 @@ def assign(storage: int, device: int, value: Value) -> None:
     nbytes = value.array.nbytes
     native.store(storage, value)
     current().note_upload(device, nbytes)
-
-
-def _retire_ended_threads(heir: Recorder | None) -> None:
-    """Forget those that left nothing. An heir runs what they did leave, and gets their errors."""
-    for owner in [owner for owner in Recorder.everyone if not owner.is_alive]:
-        for device, queue in list(owner.queues.items()):
-            with queue.state.lock:
-                tape = owner.tapes.get(device)
-                if tape is None or (heir is None and (queue.jobs or tape.has_checks or tape.pending())):
-                    continue
-                owner.enqueue(device, "its thread has ended")
-                executor.finish(queue)
-                if queue.failure is not None and not queue.failure.was_raised:
-                    if heir is None:
-                        continue
-                    heir.queue(device).fail(queue.failure, 1 << 62)
-                if owner.tapes.pop(device, None) is not None:
-                    queue.state.queues.remove(owner.queues.pop(device))
-        if not owner.queues:
-            with contextlib.suppress(ValueError):  # another thread was quicker
-                Recorder.everyone.remove(owner)
-
-
-def shut_down() -> None:
-    """XLA aborts if it is torn down while it works. Errors that nobody has seen are raised."""
-    queues = [queue for owner in list(Recorder.everyone) for queue in list(owner.queues.values())]
-    for queue in queues:
-        with queue.state.lock:
-            queue.jobs.clear()
-            executor.finish(queue)
-    executables.finish_background_work()
-    for failure in (queue.failure for queue in queues):
-        if failure is not None and not failure.was_raised:
-            raise failure.exception()
