@@ -13,6 +13,8 @@ import torch
 from support import ON_CPU_PLATFORM
 
 import torch_pjrt
+from torch_pjrt._execute.state import DeviceState, _states, state_of
+from torch_pjrt._passes.families import Families
 
 gc.set_threshold(100_000)  # by default, collections take a sixth of the time of importing and tracing
 
@@ -25,8 +27,6 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def state(monkeypatch):
     """The first device's, with nothing compiled and no history."""
-    from torch_pjrt._execute.state import DeviceState, state_of
-
     for name in ("programs", "splits", "history", "families", "stable_stretches"):
         monkeypatch.setattr(state_of(0), name, getattr(DeviceState(), name))
     return state_of(0)
@@ -39,7 +39,9 @@ def auto_mode(state, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def clean_device():
-    """Each test starts seeded, with nothing pending and the counters at zero, and leaves no error behind."""
+    """Each test starts seeded, with nothing pending, no sizes seen and the counters at zero. It leaves no error."""
+    for each in _states.values():
+        each.families = Families()
     torch.manual_seed(0)
     torch_pjrt.reset_metrics()
     yield

@@ -9,6 +9,7 @@ from support import run_python
 
 import torch_pjrt
 from torch_pjrt._execute.state import state_of
+from torch_pjrt._passes.families import Families
 from torch_pjrt._runtime import disk_cache, settings
 
 
@@ -21,6 +22,7 @@ def folder(tmp_path, monkeypatch):
 def hits(length=3):
     """Whether a program that is not in memory comes from the disk."""
     state_of(0).programs.clear()
+    state_of(0).families = Families()
     torch_pjrt.reset_metrics()
     assert torch.ones(length).to("xla").sum().item() == length
     assert torch_pjrt.metrics().compiles + torch_pjrt.metrics().disk_hits == 1

@@ -190,6 +190,27 @@ def test_a_sharded_step_whose_varying_axis_is_not_split():
     assert spmd.layout(kept[-1]).shard_shape == (2, LENGTHS[-1], 4)
 
 
+@pytest.mark.cpu_platform
+@pytest.mark.parametrize("is_marked_apart", [False, True])
+def test_an_axis_that_is_split_stays_split(is_marked_apart):
+    mesh = spmd.Mesh((2, 2), ("data", "model"))
+    for spec in [(None, "model"), ("data", "model")]:  # the first leaves a bucket, which the second must not take
+        torch_pjrt.reset_metrics()
+        for rows in (8, 12, 6, 10, 4):
+            x = spmd.mark_sharding(torch.ones(rows, 4, device="xla") * 2, mesh, spec)
+            if is_marked_apart:
+                torch_pjrt.sync()
+            assert (spmd.layout(x.add_(1)).spec, x.tolist()) == (spec, [[3] * 4] * rows)
+        assert bool(torch_pjrt.metrics().padded_runs) == (spec[0] is None)
+
+
+def test_shapes_that_each_last_are_never_padded():
+    for length in (9, 12, 7, 11):
+        for _ in range(families.RUNS_UNTIL_STEADY):
+            torch.ones(length).to("xla").sum().item()
+    assert (torch_pjrt.metrics().compiles, torch_pjrt.metrics().padded_runs) == (4, 0)
+
+
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"use_cache": False}], ids=str)
 def test_generating(options):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 50}

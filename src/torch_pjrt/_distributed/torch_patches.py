@@ -21,6 +21,7 @@ def install() -> None:
     after_import("torch.distributed.tensor._api", _patch_distributing)
     after_import("torch.distributed.tensor._random", _patch_random_state)
     after_import("torch.distributed.fsdp._fully_shard._fsdp_collectives", _register_fsdp_kernels)
+    after_import("torch.distributed.fsdp._fully_shard._fsdp_init", _patch_default_mesh)
     wrap(torch.nn.SyncBatchNorm, "forward", _normalize_across_ranks)
     wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _replicate_on_own_device)
 
@@ -45,6 +46,15 @@ def _patch_mesh(device_mesh: ModuleType) -> None:
 
     _skip_branch_for_torch_xla(device_mesh.DeviceMesh.__init__)
     wrap(device_mesh.DeviceMesh, "_setup_world_group_and_device", set_up)
+
+
+def _patch_default_mesh(fsdp_init: ModuleType) -> None:
+    """Given no mesh, `fully_shard` makes one on torch's accelerator, and would move the model to the CPU."""
+
+    def make(original: Original, device_type: str, *args: Any, **kwargs: Any) -> Any:
+        return original("xla" if "xla" in dist.get_backend() else device_type, *args, **kwargs)
+
+    wrap(fsdp_init, "init_device_mesh", make)
 
 
 def _patch_distributing(api: ModuleType) -> None:

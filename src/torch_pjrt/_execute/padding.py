@@ -15,7 +15,7 @@ import numpy as np
 from torch_pjrt._execute import arrivals, values
 from torch_pjrt._execute.bounded_ops import Ranges, bounded_plan
 from torch_pjrt._execute.jobs import Job, Padding, Split
-from torch_pjrt._execute.state import DeviceState
+from torch_pjrt._execute.state import DeviceState, state_of
 from torch_pjrt._graph.array_types import ArrayType
 from torch_pjrt._graph.bounded import BoundedConstraint, BoundedPlan, Form, Storage
 from torch_pjrt._graph.formulas import shape_at
@@ -32,6 +32,7 @@ from torch_pjrt._shim import native
 
 # These are in the time that the host takes for one tensor of a step.
 _COMPILING_A_STEP, _RECORDING_A_NODE = 1000, 1
+_SPLIT_VARIES = "a tensor is split over devices along an axis whose size varies"
 _prepared: ContextVar[set[Family] | None] = ContextVar("prepared", default=None)
 
 
@@ -63,6 +64,8 @@ def in_known_bucket(family: Family, job: Job) -> Job | None:
         return None
     choice = family.served(_Situation(job), _note_preparation(family))
     job.stays_exact = choice is True
+    if isinstance(choice, Choice) and _has_split_that_varies(job, choice.bucket.fit, choice.variables):
+        return None
     return padded(job, choice) if isinstance(choice, Choice) else None
 
 
@@ -91,6 +94,14 @@ def with_foreach_apart(family: Family, job: Job) -> list[Job] | None:
     return Split(job.graph, parts.split([steps], job.graph.outputs)).jobs_for(job)
 
 
+def _has_split_that_varies(job: Job, fit: Fit, variables: Sizes) -> bool:
+    given = ((job.inputs[index].type, storage) for index, storage in fit.inputs.items())
+    return ArrayType.any_on_mesh and any(
+        each is not None and shardings.is_split_where_it_varies(each, storage.shape, variables)
+        for each, storage in given
+    )
+
+
 def _note_preparation(family: Family) -> bool:
     if (families := _prepared.get()) is not None:
         families.add(family)
@@ -104,6 +115,9 @@ class _Situation:
         unit = tuning.work_of_recording(client.platform())
         self._inputs: dict[Fit, Counter[tuple[Storage, Any]]] = {}
         self.step_cost, self.idle_work = _COMPILING_A_STEP * unit, _RECORDING_A_NODE * unit
+
+    def has_lasted(self, graph: Graph) -> bool:
+        return state_of(self.job.device).families.has_lasted(graph)
 
     def _padded_inputs(self, fit: Fit) -> Counter[tuple[Storage, Any]]:
         if fit not in self._inputs:
@@ -127,6 +141,8 @@ class _Situation:
         )
 
     def bucket(self, fit: Fit, bounds: Sizes, work: int) -> Bucket:
+        if _has_split_that_varies(self.job, fit, fit.variables_of(self.graph, self.numbers) or ()):
+            raise Unbounded(_SPLIT_VARIES, 0)
         bucket = bucket_for(fit, bounds, work, self.numbers)
         if events.listeners:
             position = next(position for position, form in enumerate(fit.forms) if form)
@@ -142,6 +158,8 @@ def bucket_for(fit: Fit, bounds: Sizes, work: int, numbers: Sequence[Any]) -> Bu
     graph, plans, nodes = fit.example, dict[Form, BoundedPlan](), []
     for step, form in zip(graph.steps(), fit.forms):
         if (storage := fit.constrained.get(step.position)) is not None:
+            if shardings.is_split_where_it_varies(step.plan.type, storage.shape, [seen[-1] for seen in fit.seen]):  # type: ignore[attr-defined]
+                raise Unbounded(_SPLIT_VARIES, step.position)
             nodes.append(Node(_constraint_for(step.plan, storage, fit, bounds), step.sources, step.phase))
             continue
         if form is None:

@@ -55,6 +55,9 @@ class Situation(Protocol):
     step_cost: int  # of compiling one step, in the unit of `Cost`
     idle_work: int  # for each node. This much work takes no longer than recording does.
 
+    def has_lasted(self, graph: Graph) -> bool:
+        """Whether that graph has come back often."""
+
     def bounds_of_inputs(self, fit: Fit, variables: Sizes) -> Mapping[int, Counter[int]]:
         """For each variable that its padded inputs have: their bounds, each with the cost of giving them another."""
 
@@ -136,6 +139,8 @@ class Family:
         member = situation.member
         if not self._is_new(member.graph) and not self.buckets:
             return None
+        if not self.buckets and self._members and situation.has_lasted(self._members[-1].graph):
+            self._misses = 0  # so the new sizes are likely to last too
         self._members.append(member)
         self._misses += 1
         if self._misses < (3 if is_patient and size_of(member.graph) <= LARGEST_QUICK_COMPILE else 2):
@@ -208,7 +213,14 @@ class Family:
 class Families:
     def __init__(self) -> None:
         self._families = Cache[Hashable, Family](256)
+        self._cuts = Cache[Graph, int](256)
         self.sizes_change = False  # whether any has been padded, or would have been but for one of its ops
+
+    def note_cut(self, graph: Graph) -> None:
+        self._cuts.put(graph, self._cuts.get(graph, 0) + 1)
+
+    def has_lasted(self, graph: Graph) -> bool:
+        return self._cuts.get(graph, 0) >= RUNS_UNTIL_STEADY
 
     def of(self, graph: Graph) -> Family:
         plans, sources, phases = zip(*graph.nodes)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from torch_pjrt._graph.array_types import ArrayType, InputTypes
+from torch_pjrt._graph.formulas import Shape, shape_at
 from torch_pjrt._graph.graph import Graph
 from torch_pjrt._graph.plans import Constraint
 
@@ -29,6 +30,15 @@ def mesh_types(graph: Graph, inputs: InputTypes) -> list[ArrayType]:
         return []
     types = [*(plan.type for plan in graph.plans if isinstance(plan, Constraint)), *inputs]
     return [each for each in dict.fromkeys(types) if each is not None and each.on_mesh]
+
+
+def is_split_where_it_varies(given: ArrayType, shape: Shape, variables: Sequence[int]) -> bool:
+    """If so, padding would gather it on every device."""
+    if not given.on_mesh or given.sizes is not None:
+        return False
+    sizes, roomier = shape_at(shape, variables), shape_at(shape, [size + 1 for size in variables])
+    kept = carried_over(given.sharding, given.shape, sizes, roomier)
+    return math.prod(kept.shard_shape(sizes)) > math.prod(given.sharding.shard_shape(given.shape))  # type: ignore[union-attr]
 
 
 def carried_over(sharding: Sharding | None, old: Sequence[int], new: Sequence[int], bounds: Sequence[int]) -> Sharding:

@@ -100,6 +100,7 @@ class Recorder:
             return native.stop_reading(recording.inputs)
         graphs, inputs = queue.state.graphs, recording.inputs
         graph = graphs.find(key) or graphs.put(key, Graph.of(recording.nodes(), len(inputs), kept))
+        queue.state.families.note_cut(graph)
         options = Recorder.process_wide_options if policy.options is None else policy.options
         places = range(len(graph.nodes))
         job = Job(
