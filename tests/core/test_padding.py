@@ -15,7 +15,7 @@ import torch_pjrt
 from torch_pjrt import spmd
 from torch_pjrt._execute import values
 from torch_pjrt._padding import arrays
-from torch_pjrt._passes import families
+from torch_pjrt._passes import families, refinement
 from torch_pjrt._runtime import memory, settings
 
 LENGTHS = [9, 12, 7, 11, 5, 10, 8, 6]
@@ -264,6 +264,29 @@ def test_a_size_that_keeps_coming_back_earns_its_exact_program():
     assert (torch_pjrt.metrics().compiles, torch_pjrt.metrics().padded_runs) == (0, 0)
     total(14)
     assert (torch_pjrt.metrics().compiles, torch_pjrt.metrics().padded_runs) == (0, 1)
+
+
+def test_auto_mode_sees_the_range_of_a_size_before_it_compiles(auto_mode):
+    step, sizes = training(text_model(), text_loss), [20, 9, 33, 14, 41, 27, 6, 38, 17, 30, 11, 36, 23, 8]
+    for size in sizes[:6]:
+        for device in ("xla", "cpu"):
+            torch.manual_seed(size)
+            step(device, size)
+    assert torch_pjrt.metrics().replays and not torch_pjrt.metrics().padded_runs
+    check(step, sizes[6:], **CLOSE)
+    assert torch_pjrt.metrics().replays == 0
+
+    for _ in range(3):
+        step("xla", 300)
+    torch_pjrt.reset_metrics()
+    step("xla", 300)
+    assert torch_pjrt.metrics().replays == 0
+
+
+def test_finer_bounds_suit_most_runs_and_leave_outliers_to_the_old_ones():
+    runs = [refinement.Run((size,), cost=512) for size in [*range(30, 60), 500, 480]]
+    assert refinement.best_bounds(runs, work_at=sum) == (60,)
+    assert refinement.mean_saving(runs, (60,), work=60) == 30 * (512 - 60) // 32
 
 
 def test_a_padded_program_that_does_not_fit_gives_way_to_the_exact_one(monkeypatch):

@@ -25,8 +25,9 @@ from torch_pjrt._lowering import dtypes
 from torch_pjrt._padding import expressions
 from torch_pjrt._padding.expressions import Range
 from torch_pjrt._passes import parts, shardings
-from torch_pjrt._passes.families import Bucket, Choice, Family, Sizes
+from torch_pjrt._passes.families import Bucket, Choice, Family
 from torch_pjrt._passes.fitting import Fit, Member, Unbounded
+from torch_pjrt._passes.refinement import Sizes
 from torch_pjrt._runtime import client, events, settings, tuning
 from torch_pjrt._shim import native
 
@@ -67,6 +68,13 @@ def in_known_bucket(family: Family, job: Job) -> Job | None:
     if isinstance(choice, Choice) and _has_split_that_varies(job, choice.bucket.fit, choice.variables):
         return None
     return padded(job, choice) if isinstance(choice, Choice) else None
+
+
+def is_watched(state: DeviceState, family: Family, job: Job) -> bool:
+    """Whether to replay it, so that its family's bounds can be chosen from more sizes."""
+    watches = family.watches(_Situation(job))
+    state.families.sizes_change |= watches
+    return watches
 
 
 def in_new_bucket(state: DeviceState, family: Family, job: Job) -> Job | None:

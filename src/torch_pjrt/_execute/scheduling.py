@@ -48,7 +48,7 @@ def schedule(state: DeviceState, job: Job, key: Key) -> Program | Unfinished | J
     may_shun = is_free and not job.is_block and job.padding is None and not arrivals.has_peers
     if may_shun and (stretches := _stable_apart(state, job)):
         return stretches
-    if may_shun and (cheaper := _replayed(state, job, may_pad=family is not None and family.refusal is None)):
+    if may_shun and (cheaper := _replayed(state, job, family)):
         return cheaper
     if family is not None and not job.stays_exact and (padded := padding.in_new_bucket(state, family, job)):
         return padded
@@ -86,7 +86,7 @@ def _stable_apart(state: DeviceState, job: Job) -> list[Job] | None:
     return split.jobs_for(job)
 
 
-def _replayed(state: DeviceState, job: Job, may_pad: bool) -> list[Job] | str | None:
+def _replayed(state: DeviceState, job: Job, family: Family | None) -> list[Job] | str | None:
     graph = job.graph
     if settings.mode != "auto" or client.platform() != "cpu" or job.options or job.replay_failed:
         return None
@@ -95,7 +95,10 @@ def _replayed(state: DeviceState, job: Job, may_pad: bool) -> list[Job] | str | 
     served = list(map(replay.serves, graph.plans))
     if not (any(served) and replay.can_read(job)):
         return None
+    may_pad = family is not None and family.refusal is None
     reason = job.reason_to_replay or state.history.reason_to_replay(graph, may_pad)
+    if reason is None and family is not None and all(served) and padding.is_watched(state, family, job):
+        return "the range of their sizes is not yet known"
     if reason is None or all(served):
         return reason
     edges = [position for position in range(1, len(served)) if served[position] != served[position - 1]]

@@ -1,7 +1,7 @@
 """Chooses the bounds that a graph runs at. Counts and sizes decide, so runs repeat.
 
-Graphs that are equal but for their sizes are a family. It starts with one coarse bucket. A finer one, or an exact
-program, is added once the padding has wasted more than the compile will cost.
+Graphs that are equal but for their sizes are a family. It starts with one coarse bucket. A finer one is added
+when it is likely to save more than its compile costs, and a size that keeps coming back gets an exact program.
 """
 
 import math
@@ -17,8 +17,7 @@ from torch_pjrt._graph.graph import Graph
 from torch_pjrt._passes.blocks import size_of
 from torch_pjrt._passes.costs import Cost
 from torch_pjrt._passes.fitting import Fit, Member, Unbounded
-
-Sizes = tuple[int, ...]
+from torch_pjrt._passes.refinement import Run, Sizes, best_bounds, mean_saving, rounded_up
 
 SMALLEST_BOUND = 16
 # How far above its largest size a new bucket reaches: the first of these whose work grows by no more than this.
@@ -27,6 +26,10 @@ LARGEST_QUICK_COMPILE = 64  # steps. Such a graph is compiled for one more shape
 RUNS_OF_A_FAVOURITE, SHARE_OF_A_FAVOURITE = 32, 1 / 4
 MOST_STEADY_SHAPES, RUNS_UNTIL_STEADY = 8, 24
 MOST_BUCKETS = 32
+SHAPES_THAT_SHOW_A_RANGE = 8
+FIRST_REVIEW, RUNS_BETWEEN_REVIEWS, MOST_REVIEWED = 12, 32, 512
+RUNS_TO_COME = 200  # what a family is taken to have ahead of it, besides as many runs as it has had
+_STEPS_OF_ANY_COMPILE = 64
 _WORTH_KEEPING = 1.1
 _outlined = operator.attrgetter("outlined")
 
@@ -68,22 +71,18 @@ class Situation(Protocol):
         """Raises Unbounded."""
 
 
-def rounded_up(size: float, steps: int) -> int:
-    """On a scale with this many steps for each doubling."""
-    unit = max(1, (1 << int(size).bit_length() - 1) // steps)
-    return int(-(-size // unit) * unit)
-
-
 class Family:
     def __init__(self) -> None:
         self.buckets = deque[Bucket](maxlen=MOST_BUCKETS)
         self.refusal: Unbounded | None = None
         self.is_prepared = False  # if so, sizes that it covers never cause a compile
-        self._members = deque[Member](maxlen=6)  # those that no bucket served
+        self._members = deque[Member](maxlen=SHAPES_THAT_SHOW_A_RANGE)  # those that no bucket served
         self._largest: Member | None = None
         self._cost: dict[Fit, Cost] = {}
         self._most: dict[Fit, Sizes] = {}
-        self._waste = Cache[Hashable, int](1024)
+        self._recent = deque[tuple[Fit, Run]](maxlen=MOST_REVIEWED)  # since the last bucket was added
+        self._served = self._watched = 0  # also since then
+        self._wanted: tuple[Fit, Sizes] | None = None
         self._returns = Cache[Hashable, tuple[int, int]](1024)  # by sizes: its runs, and the family's before them
         self._runs = self._run_of_last_novelty = self._misses = self._refusals = 0
 
@@ -107,17 +106,39 @@ class Family:
             return best
         if not is_preparing and self._keeps_coming_back((fit, values)):
             return True
+        if is_preparing or has_failed:
+            finer = self._cell(situation, best, cost)
+        else:
+            self._recent.append((fit, Run(values, cost)))
+            self._served += 1
+            finer = self._reviewed(situation, best)
+        if finer is not None and not any(b.fit is fit and b.bounds == finer for b in self.buckets):
+            best = self._add(situation, fit, finer, values) or best
+        return True if best.bucket.has_failed else best
+
+    def _cell(self, situation: Situation, best: Choice, cost: int) -> Sizes | None:
+        """Bounds near this job's sizes, if its bucket has failed or takes over twice the work."""
+        fit, values = best.bucket.fit, best.variables
         cells = (rounded_up(max(value, SMALLEST_BOUND), 2) for value in values)
         tight = [min(cell, rounded_up(most, 8)) for cell, most in zip(cells, self._most[fit])]
         finer = self._with_bounds_of_inputs(situation, fit, values, tight)
-        saving = cost - (work := self._cost[fit].at(finer))
-        waste = self._waste.put((fit, finer), self._waste.get((fit, finer), 0) + max(0, saving))
-        is_due = waste > situation.step_cost * size_of(fit.example) if saving > work // 8 else False
-        is_due |= is_preparing and saving > max(work, situation.idle_work * len(fit.forms))
-        if (is_due or has_failed) and not any(b.fit is fit and b.bounds == finer for b in self.buckets):
-            self._waste[fit, finer] = 0
-            best = self._add(situation, fit, finer, values) or best
-        return True if best.bucket.has_failed else best
+        work = self._cost[fit].at(finer)
+        is_wasteful = cost - work > max(work, situation.idle_work * len(fit.forms))
+        return finer if best.bucket.has_failed or is_wasteful else None
+
+    def _reviewed(self, situation: Situation, best: Choice) -> Sizes | None:
+        """Now and then, look for bounds that are worth a compile. They are used once a job fits in them."""
+        fit, values = best.bucket.fit, best.variables
+        is_due = self._served == FIRST_REVIEW or self._served % RUNS_BETWEEN_REVIEWS == 0
+        if is_due and self._served >= min(self._runs // 4, MOST_REVIEWED):
+            runs = [run for each, run in self._recent if each is fit]
+            self._wanted = fit, best_bounds(runs, self._cost[fit].at)
+        if self._wanted is None or self._wanted[0] is not fit or any(map(operator.gt, values, self._wanted[1])):
+            return None
+        finer, self._wanted = self._with_bounds_of_inputs(situation, fit, values, list(self._wanted[1])), None
+        saving = mean_saving([run for each, run in self._recent if each is fit], finer, self._cost[fit].at(finer))
+        compiling = situation.step_cost * (size_of(fit.example) + _STEPS_OF_ANY_COMPILE)
+        return finer if saving * (RUNS_TO_COME + self._runs) > compiling else None
 
     def _keeps_coming_back(self, sizes: Hashable) -> bool:
         self._runs += 1
@@ -132,12 +153,26 @@ class Family:
             return False
         return runs >= RUNS_OF_A_FAVOURITE
 
+    def watches(self, situation: Situation) -> bool:
+        """For a job that no bucket covers, and that could be replayed: whether to see more sizes before a compile."""
+        graph = situation.graph
+        if not self._members or self.refusal is not None or size_of(graph) <= LARGEST_QUICK_COMPILE:
+            return False
+        if self._times_seen(graph) > 1 or (not self.buckets and situation.has_lasted(self._members[-1].graph)):
+            return False
+        self._watched += 1
+        if self._watched >= SHAPES_THAT_SHOW_A_RANGE - 1 and self._watched * SHAPES_THAT_SHOW_A_RANGE > self._served:
+            return False
+        self._members.append(situation.member)
+        self._misses += 1
+        return True
+
     def extended(
         self, situation: Situation, is_patient: bool, is_preparing: bool, is_in_pieces: bool = False
     ) -> Choice | None:
         """For a job that no bucket covers: a new one, if its sizes have been seen to change."""
         member = situation.member
-        if not self._is_new(member.graph) and not self.buckets:
+        if self._times_seen(member.graph) and not self.buckets and self._watched < SHAPES_THAT_SHOW_A_RANGE - 1:
             return None
         if not self.buckets and self._members and situation.has_lasted(self._members[-1].graph):
             self._misses = 0  # so the new sizes are likely to last too
@@ -164,9 +199,9 @@ class Family:
         self._refusals += 1
         return None
 
-    def _is_new(self, graph: Graph) -> bool:
+    def _times_seen(self, graph: Graph) -> int:
         sizes = list(map(_outlined, graph.plans))
-        return all(list(map(_outlined, member.graph.plans)) != sizes for member in self._members)
+        return sum(list(map(_outlined, member.graph.plans)) == sizes for member in self._members)
 
     def _grown(self, situation: Situation, fit: Fit, is_preparing: bool) -> Choice | None:
         if (values := fit.variables_of(situation.graph, situation.numbers)) is None:
@@ -180,6 +215,8 @@ class Family:
             roomy = [top if capped else rounded_up(top * headroom, 4) for top, capped in zip(most, is_capped)]
             if cost.at(roomy) <= max(growth * cost.at(most), situation.idle_work * len(fit.forms) // 4):
                 break
+        if not (self.buckets or is_preparing) and cost.at(roomy) > _WORTH_KEEPING * cost.at(most):
+            roomy = [min(bound, _likely_top(seen) or bound) for bound, seen in zip(roomy, fit.seen)]
         self._cost[fit], self._most[fit] = cost, most
         choice = self._add(situation, fit, self._with_bounds_of_inputs(situation, fit, values, roomy), values)
         for unused in self._cost.keys() - {bucket.fit for bucket in self.buckets}:
@@ -206,8 +243,16 @@ class Family:
             self.refusal = Unbounded("its sizes are related in a way that was not foreseen", 0)
             return None
         self.buckets.append(bucket)
-        self.refusal = None
+        self.refusal, self._wanted, self._served, self._watched = None, None, 0, 0
+        self._recent.clear()
         return Choice(bucket, values)
+
+
+def _likely_top(seen: Sizes) -> int | None:
+    """Of a size that has been seen often enough, and that is not just growing."""
+    if len(seen) < SHAPES_THAT_SHOW_A_RANGE or list(seen) == sorted(seen):
+        return None
+    return rounded_up(max(seen) + 1.5 * (max(seen) - min(seen)) / (len(seen) - 1), 8)
 
 
 class Families:
