@@ -21,7 +21,7 @@ NOT_DENSE = {
         lambda x: torch.quantize_per_tensor(torch.eye(2), 0.1, 0, torch.quint8).to("xla"),
         lambda x: x.to(torch.qint8),
     ],
-    "strided nested": [lambda x: torch.nested.nested_tensor([x, x[:1]])],
+    "strided nested": [lambda x: torch.nested.nested_tensor([x, x[:1]]), torch.nested.as_nested_tensor],
 }
 
 

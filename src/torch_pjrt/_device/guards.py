@@ -32,7 +32,8 @@ def install() -> None:
         if key != _Key.SparseXLA:  # torch's own kernel would leave a quantized tensor on the CPU without a word
             refuse_copy = functools.partial(_refuse_layout, kind, torch.ops.aten._to_copy.default)
             _kernels.m.impl("_to_copy", key, refuse_copy, False)
-    _kernels.impl("_nested_tensor_from_tensor_list", lambda *_: refuse("nested_tensor", "strided nested"), "XLA")
+    for name in ("_nested_tensor_from_tensor_list", "_nested_view_from_buffer"):
+        _kernels.impl(name, lambda *_: refuse("nested_tensor", "strided nested"), "XLA")
     _kernels.impl("_lazy_clone", torch.clone, "XLA")  # torch's would share an address, and so every write
     for key in ("XLA", "AutogradXLA"):  # a composite op runs at whichever comes first
         _kernels.impl("_reshape_from_tensor", _reshape_from_tensor, key)
