@@ -70,6 +70,7 @@ $(BIN)/python:
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
 	@echo "Installing torch, jax and torch-pjrt into $(VENV)"
 	$(INSTALL) --editable .
+	$(BIN)/python -m torch_pjrt build > /dev/null
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python

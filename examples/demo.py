@@ -83,7 +83,7 @@ def report(what: str, lengths: int, on_device: list[float], on_cpu: list[float])
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=200)
     steps = parser.parse_args().steps
     if steps < 5:
         parser.error("--steps must be at least 5")
