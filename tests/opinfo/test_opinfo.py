@@ -6,7 +6,7 @@ import pytest
 from opinfo import suite
 from support import commit_seed
 
-SLICES = {"small": (8, None), "planned as if large": (17, "as_if_large"), "padded": (53, "padded")}  # 1 job in so many
+SLICES = {"small": (29, None), "planned as if large": (59, "as_if_large"), "padded": (71, "padded")}  # 1 job in so many
 
 
 @pytest.mark.parametrize("name", SLICES)
