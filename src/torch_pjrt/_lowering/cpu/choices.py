@@ -1,4 +1,4 @@
-"""Who computes a product or a convolution on the CPU platform. `benchmarks/kernels.py` times each candidate.
+"""Who computes a product or a convolution on the CPU platform. `benchmarks/single_ops.py` times each candidate.
 
 A choice depends on the dtype, the shape and the processor, and never on a clock, so that runs repeat.
 """
