@@ -35,6 +35,12 @@ KNOWN = {
     "aten::kthvalue.values": "it takes bools when k is too large for the shrunken copy",
     "aten::masked_fill_.Tensor": "a mask larger than the tensor is caught later, by the planner",
 }
+if torch.__version__ < "2.13":
+    KNOWN |= {
+        f"aten::_fft_{kind}{form}": "torch's meta kernel orders the transformed axes otherwise than its CPU kernel"
+        for kind in ("c2c", "c2r", "r2c")
+        for form in ("", ".out")
+    }
 CALLS_OF_ONE_KIND = 1
 OTHER_DTYPES = (torch.bool, torch.int64, torch.bfloat16, torch.complex64)
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 MODEL = """
 def model(x):
     y = x @ x
-    z = (y + 1).sin()
+    z = (y + 1).abs()
     return z @ x
 """
 
@@ -46,10 +46,10 @@ def test_the_table_and_the_trace_have_each_kernel_by_op_and_line(state, x, tmp_p
             kept = model(x)
             torch_pjrt.sync()
         jax.jit(lambda a: a @ a)(jax.numpy.ones((9, 9))).block_until_ready()
-        pending = x.tan()
+        pending = x.neg()
     calls = Counter(event.name for event in kernels_in(profile) if event.name.startswith("aten::"))
-    assert calls.pop(f"aten::tan, test_profiler.py:{sys._getframe().f_lineno - 2}") == 1
-    assert calls == {"aten::mm, model.py:2": 3, "aten::sin (fused), model.py:3": 3, "aten::mm, model.py:4": 3}
+    assert calls.pop(f"aten::neg, test_profiler.py:{sys._getframe().f_lineno - 2}") == 1
+    assert calls == {"aten::mm, model.py:2": 3, "aten::abs (fused), model.py:3": 3, "aten::mm, model.py:4": 3}
     rows = {row.key: row for row in profile.key_averages()}
     products = [rows[f"aten::mm, model.py:{line}"].self_device_time_total for line in (2, 4)]
     assert rows["aten::mm"].count == 6 and rows["aten::mm"].self_device_time_total == pytest.approx(sum(products))
@@ -58,9 +58,9 @@ def test_the_table_and_the_trace_have_each_kernel_by_op_and_line(state, x, tmp_p
 
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    fused = next(event for event in events if event["name"] == "aten::sin (fused), model.py:3")
+    fused = next(event for event in events if event["name"] == "aten::abs (fused), model.py:3")
     assert fused["pid"] == "xla:0"
-    assert fused["args"]["ops"] == [{"op": op, "line": "/code/model.py:3"} for op in ("aten::sin", "aten::add")]
+    assert fused["args"]["ops"] == [{"op": op, "line": "/code/model.py:3"} for op in ("aten::abs", "aten::add")]
     launches = [event["ts"] for event in events if event["name"] == "torch_pjrt::execute"]
     assert launches[0] < fused["ts"] < max(e["ts"] + e["dur"] for e in events if e.get("cat") == "Trace")
     del kept, earlier, pending
@@ -123,7 +123,6 @@ def test_the_accelerator_is_opt_in_and_yields_to_another():
         import sys, torch, torch_pjrt
         from unittest import mock
         from torch import accelerator
-        from torch.utils import benchmark
 
         assert not accelerator.is_available() and torch.get_device_module() is not torch.xla
         with mock.patch("torch.cuda.is_available", lambda: True):
@@ -150,6 +149,8 @@ def test_the_accelerator_is_opt_in_and_yields_to_another():
             optimizer.step()
         assert torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)(torch.ones(1)) == 2
         assert accelerator.max_memory_allocated() >= accelerator.memory_allocated() == torch.xla.memory_allocated() > 0
+
+        from torch.utils import benchmark  # torch 2.11 looks for an accelerator on this import
 
         kept, x = [], torch.ones(3).to(device)
         accelerator.synchronize()

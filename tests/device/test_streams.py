@@ -134,7 +134,7 @@ def test_pinned_memory():
     for made in (
         torch.zeros(2, pin_memory=True),
         torch.empty_like(x, pin_memory=True),
-        x.untyped_storage().pin_memory(),
+        x.untyped_storage().pin_memory(None),  # torch 2.11 would take "cuda"
     ):
         assert made.is_pinned()
     assert torch.tensor([1, 2], pin_memory=True).is_pinned()

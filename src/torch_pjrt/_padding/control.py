@@ -53,11 +53,12 @@ def _while(
 
 
 @rule("scan")
-def _scan(
-    site: Site, *operands: Padded, jaxpr: Any, length: Any, reverse: bool, num_consts: int, num_carry: int, **_: Any
-) -> list[Padded]:
+def _scan(site: Site, *operands: Padded, jaxpr: Any, length: Any, reverse: bool, **_: Any) -> list[Padded]:
     """It takes only as many turns as the true length."""
     bounds, turns = site.bounds, site.bounds.compact_axis(length)
+    # Releases of JAX differ in how they give these counts. In all, a sequence has one more axis than the body's item.
+    num_carry = sum(result.ndim == item.ndim for result, item in zip(site.results, jaxpr.out_avals, strict=True))
+    num_consts = sum(len(x.axes) == item.ndim for x, item in zip(operands, jaxpr.in_avals, strict=True)) - num_carry
     layouts = _result_layouts(site)
     carried, rows = layouts[:num_carry], [axes[1:] for axes in layouts[num_carry:]]
     sequences = [bounds.laid_out(x, 0, turns) for x in operands[num_consts + num_carry :]]

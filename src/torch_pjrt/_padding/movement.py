@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -269,9 +270,12 @@ def _extended(site: Site, x: Padded, shape: Sequence[Any]) -> Padded:
 
 
 @rule("random_bits")
-def _random_bits(site: Site, key: Padded, **_: Any) -> Padded:
+def _random_bits(site: Site, key: Padded, order: Any = None, **_: Any) -> Padded:
     """The nth number does not depend on the shape."""
     if key.axes:
         raise NoRule("it draws from many keys")
+    if len(site.results) > 1 or order is not None:  # from jax 0.12
+        raise NoRule("it draws several streams, or in another order")
     flat = site.bounds.compact_axis(math.prod(site.shape))
-    return reshape(site.bounds, Padded(site.bind(key, shape=(bound_of(flat),)), (flat,)), site.shape)
+    bits = jax.random.bits(key.array, (bound_of(flat),), site.results[0].dtype)
+    return reshape(site.bounds, Padded(bits, (flat,)), site.shape)

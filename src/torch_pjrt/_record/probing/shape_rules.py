@@ -79,9 +79,9 @@ def _like(x: Tensor, sizes: Sequence[int] | None = None, dtype: torch.dtype | No
     return hollow_dense(x.shape if sizes is None else sizes, dtype or x.dtype)
 
 
-_rule("_logcumsumexp _masked_softmax _masked_softmax_backward _sample_dirichlet glu_backward_jvp glu_jvp")(
-    lambda x, *_: _like(x)
-)
+_rule(
+    "_logcumsumexp _masked_softmax _masked_softmax_backward _sample_dirichlet _standard_gamma glu_backward_jvp glu_jvp"
+)(lambda x, *_: _like(x))
 _rule("fractional_max_pool3d_backward multi_margin_loss_backward multilabel_margin_loss_backward")(
     lambda grad, x, *_: _like(x)
 )
