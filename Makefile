@@ -28,10 +28,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 benchmark: $(VENV)/.dev
-	$(BIN)/python benchmarks/speed.py --chart docs/speed.png
+	$(BIN)/python benchmarks/speed.py -r cpu+malloc inductor xla+auto xla-libraries --chart docs/speed.png
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/shapes.py
-	$(BIN)/python benchmarks/attention.py
+	$(BIN)/python benchmarks/attention.py --rounds 5
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/ranks.py memory
 	$(BIN)/python benchmarks/ranks.py step
