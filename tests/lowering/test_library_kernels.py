@@ -22,7 +22,8 @@ from torch_pjrt._runtime import client, executables
 F32, BF16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 pytestmark = [pytest.mark.cpu_platform, pytest.mark.skipif(not choices.onednn_takes(F32), reason="it needs oneDNN")]
 DTYPES = [torch.float32, *[torch.bfloat16] * choices.onednn_takes(BF16)]
-PRODUCT, FORWARD, BACKWARD = "onednn_product", "_convolution_pointwise", "convolution_backward"
+PRODUCT = "onednn_product" if choices.onednn_multiplies() else "mm"
+FORWARD, BACKWARD = "_convolution_pointwise", "convolution_backward"
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def kernels(monkeypatch):
     called, make = [], library.Call.__init__
 
     def noting(self, op, *arguments, **keywords):
-        called.append(op._opname)
+        called.append(op._opname.replace("bmm", "mm"))
         make(self, op, *arguments, **keywords)
 
     monkeypatch.setattr(library.Call, "__init__", noting)
@@ -88,7 +89,7 @@ def test_products(function, shapes, dtype, kernels):
     assert kernels.count(PRODUCT) > 2
 
 
-@pytest.mark.parametrize(("form", "kernel"), [("onednn", PRODUCT), ("blas", "mm")])
+@pytest.mark.parametrize(("form", "kernel"), [("blas", "mm"), *[("onednn", PRODUCT)] * choices.onednn_multiplies()])
 @pytest.mark.parametrize(
     ("left", "right", "numbers"),
     [
@@ -140,9 +141,29 @@ def test_any_conv_general_dilated(kernels):
 def test_the_choice_of_a_products_form(monkeypatch):
     assert choices.for_product(F32, 1, 8, 8, 8) == choices.for_product(F32, 10_000, 3, 3, 3) == "xla"
     assert choices.for_product(np.dtype(np.float64), 1, 512, 512, 512) == "xla"
-    for maker, form in [("AuthenticAMD", "onednn"), ("GenuineIntel", "blas")]:
+    for maker, has_avx512, single, batched in [
+        ("AuthenticAMD", True, "onednn", "onednn"),
+        ("GenuineIntel", True, "blas", "onednn"),
+        ("AuthenticAMD", False, "blas", "blas"),
+        ("GenuineIntel", False, "blas", "blas"),
+    ]:
         monkeypatch.setattr(choices, "_processor", lambda maker=maker: {maker, "avx2"})
-        assert choices.for_product(F32, 1, 512, 512, 512) == choices.for_product(F32, 1, 1, 512, 512) == form
+        monkeypatch.setattr(choices, "onednn_multiplies", lambda has_avx512=has_avx512: has_avx512)
+        assert choices.for_product(F32, 1, 512, 512, 512) == choices.for_product(F32, 1, 1, 512, 512) == single
+        assert choices.for_product(F32, 4, 64, 64, 64) == batched
+
+
+def test_onednn_held_to_avx2_runs_them_even_after_a_process_that_had_more(tmp_path):
+    source = """
+        import torch, torch_pjrt
+        for dtype in (torch.float32, torch.bfloat16):
+            x, image = torch.ones(4, 64, 64, dtype=dtype).to("xla"), torch.ones(2, 16, 20, 20, dtype=dtype).to("xla")
+            results = [x @ x, x[0] @ x[0], torch.conv2d(image, image[:, :, :4, :4])]
+            print(*(y.unique().item() for y in results))
+    """
+    for instructions in ("ALL", "AVX2"):
+        done = run_python(source, TORCH_PJRT_CACHE=tmp_path, ONEDNN_MAX_CPU_ISA=instructions)
+        assert done.stdout.split() == ["64.0", "64.0", "256.0"] * 2
 
 
 def test_infinities_and_nans_spread_as_on_the_cpu(kernels):

@@ -126,7 +126,8 @@ def _host() -> str:
 
 
 def _flags() -> str:
-    return os.environ.get("XLA_FLAGS", "") + os.environ.get("LIBTPU_INIT_ARGS", "")
+    names = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
+    return "".join(os.environ.get(name, "") for name in names)
 
 
 @functools.cache

@@ -30,9 +30,12 @@ def for_product(dtype: np.dtype, batch: int, rows: int, inner: int, columns: int
     is_small = batch * each < LEAST_MULTIPLICATIONS or each < LEAST_MULTIPLICATIONS_OF_A_MATRIX
     if not onednn_takes(dtype) or is_small or inner == 1 or rows == columns == 1:
         return "xla"
+    has_blas = torch.backends.mkl.is_available()
+    if not onednn_multiplies():
+        return "blas" if has_blas else "xla"
     # MKL takes a slow path on other makers' processors.
     is_for_blas = dtype == np.float32 and batch == 1 and "GenuineIntel" in _processor()
-    return "blas" if is_for_blas and torch.backends.mkl.is_available() else "onednn"
+    return "blas" if is_for_blas and has_blas else "onednn"
 
 
 def for_convolution(conv: Convolution, dtype: np.dtype) -> ConvolutionForm:
@@ -70,8 +73,14 @@ def onednn_takes(dtype: np.dtype) -> bool:
     if "avx2" not in _processor() or not torch.backends.mkldnn.is_available():
         return False
     if dtype == jnp.bfloat16:
-        return bool({"avx512_bf16", "amx_bf16"} & _processor()) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return bool({"avx512_bf16", "amx_bf16"} & _processor()) and onednn_multiplies()
     return dtype == np.float32
+
+
+@functools.cache
+def onednn_multiplies() -> bool:
+    """torch refuses oneDNN any product, even in float32, unless it could take bfloat16. AVX2 is too little for that."""
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 @functools.cache
