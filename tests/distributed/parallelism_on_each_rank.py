@@ -1,6 +1,7 @@
 """What each of four ranks checks in test_process_group.py: torch's own kinds of parallelism, against the CPU."""
 
 import copy
+import gc
 import os
 
 import torch
@@ -119,6 +120,19 @@ def mixed_precision_on_replicas_of_shards():
     check([p.grad for p in model.parameters()], [p.grad for p in host.parameters()], 1e-3)
 
 
+def only_shards_stay_between_steps():
+    """With no help from the collector of cycles, which knows nothing of the device's memory."""
+    gc.collect()
+    gc.disable()
+    before = torch.xla.memory_allocated()
+    model = fully_shard(nn.Linear(6, 1024, bias=False).to("xla"), mesh=line)
+    train(model, torch.optim.SGD(model.parameters()), batch.to("xla"), 3)
+    model.zero_grad()
+    dist.barrier()
+    assert torch.xla.memory_allocated() - before == model.weight.nbytes // 4
+    gc.enable()
+
+
 def batch_norm_and_a_sharded_optimizer():
     host, model = models(nn.Linear(6, 4, bias=False), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 2))
     model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
@@ -170,6 +184,7 @@ CHECKS = [
     random_ops,
     both_kinds_of_sharding_with_checkpoints,
     mixed_precision_on_replicas_of_shards,
+    only_shards_stay_between_steps,
     batch_norm_and_a_sharded_optimizer,
     a_pipeline,
     functional_collectives,

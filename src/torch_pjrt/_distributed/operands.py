@@ -58,28 +58,17 @@ class Targets:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._filled: Future[None] = Future()
         self._places: list[Value | Tensor] = []
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        self.any_on_host = not all(tensor.is_xla for tensor in tensors)
         for tensor in tensors:
             if tensor.numel():
                 self._places.append(self._expect(tensor) if tensor.is_xla else tensor.detach())
 
     def _expect(self, tensor: Tensor) -> Value:
-        if not can_replace(tensor):
-            self._copies.append((tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)))
-            tensor = self._copies[-1][1]
         value, spec = Value(), jax.ShapeDtypeStruct(shape_of(tensor), sharding.view_of(tensor).array_dtype)
         value.type = ArrayType.of(spec, client.sharding_of(tensor.device.index))
         arrivals.expected[value] = self._filled
         with recorder.lock_of(tensor.device.index):
             native.store(native.locate(tensor)[0], value)
         return value
-
-    def record_copies(self) -> None:
-        """Into the tensors that are only part of their storage. The next cut then has to wait for the transfer."""
-        while self._copies:
-            tensor, whole = self._copies.pop(0)
-            tensor.data.copy_(whole)  # as with other backends, autograd does not see the write
 
     def fill(self, results: Sequence[Any]) -> None:
         """With an array for each tensor that is not empty."""

@@ -74,8 +74,8 @@ class Ranks:
         source = Source(tensor, "a collective was called", any(output is tensor for output in outputs))
         work = Work(outputs)
         counts.executions += program is not None
-        self._submit(functools.partial(self._run, program, source, work.targets, call), work)
-        work.targets.record_copies()
+        self._submit(functools.partial(self._run, program, source, work.transfer.targets, call), work)
+        work.record_copies()
         return work
 
     def run(self, collective: Collective, tensor: Tensor, option: Any = None) -> Tensor:
@@ -137,8 +137,8 @@ class Ranks:
         work, failure = Work(outputs), next((row for row in rows if isinstance(row, Failure)), None)
         if failure is None:
             result = collectives.on_host(collective, option, np.stack(rows), self._rank)
-            work.targets.fill(collectives.split(result, shapes))
-        work.end(failure)
+            work.transfer.targets.fill(collectives.split(result, shapes))
+        work.transfer.end(failure)
         return work
 
     def _opened(self, message: Message | Failure, expected: str, dtype: np.dtype) -> Any:
@@ -182,18 +182,19 @@ class Ranks:
             recorder.current().cut("a tensor was received")
         contents, dtype, shape = _contents(tensor), dtypes.to_numpy(tensor.dtype), operands.shape_of(tensor)
         work = Work([tensor])
+        transfer = work.transfer
         if tensor.is_xla:
             client.count_upload(tensor.nbytes)
 
         def deliver(message: Message | Failure) -> None:
             outcome = self._opened(message, contents, dtype)
             if isinstance(message, Message) and not isinstance(outcome, Failure):
-                work.sender = self._processes.index(message.sender)
+                transfer.sender = self._processes.index(message.sender)
                 try:
-                    outcome = work.targets.fill([outcome.reshape(shape)] if outcome.size else [])  # type: ignore[func-returns-value]
+                    outcome = transfer.targets.fill([outcome.reshape(shape)] if outcome.size else [])  # type: ignore[func-returns-value]
                 except Exception as error:  # such as a full device
                     outcome = transfers.failure(f"A tensor that was received could not be stored: {error}", error)
-            work.end(outcome)
+            transfer.end(outcome)
 
         messages.request(senders, f"with tag {tag} {self._where}", deliver, self._patience)
         return work

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from torch_pjrt._device.dynamo import hidden_from_dynamo
-from torch_pjrt._distributed.operands import Targets
+from torch_pjrt._distributed.operands import Targets, can_replace
 from torch_pjrt._execute import arrivals
 from torch_pjrt._execute.values import Failure
 from torch_pjrt._runtime import links
@@ -25,27 +25,16 @@ def failure(message: str, cause: BaseException | None = None) -> Failure:
     return Failure(dist.DistBackendError, message, cause)
 
 
-class Work(dist.Work):
-    """As with NCCL, waiting for tensors on the device only orders later ops after the transfer."""
+class Transfer:
+    """What other threads hold of a `Work`. It has no tensor on the device, so their timing decides no tensor's life.
 
-    def __init__(self, tensors: Sequence[torch.Tensor] = (), blocks: bool = False) -> None:
-        super().__init__()
-        self.targets = Targets(tensors)
+    Which tensors are alive at a cut is part of a graph: a loop would compile again whenever a thread was late.
+    """
+
+    def __init__(self, targets: Targets) -> None:
+        self.targets = targets
         self.ended: Future[Failure | None] = Future()
         self.sender: int | None = None
-        self._tensors, self._blocks = list(tensors), blocks or self.targets.any_on_host
-
-    @classmethod
-    def that_wrote(cls, tensors: Sequence[torch.Tensor], parts: Sequence["Work"] = ()) -> "Work":
-        """It ends once its parts have."""
-        work = cls(blocks=any(part._blocks for part in parts))
-        work._tensors = list(tensors)
-
-        def end(_: Any = None) -> None:
-            work.ended.set_result(next(filter(None, (part.ended.result() for part in parts)), None))
-
-        parts[-1].ended.add_done_callback(end) if parts else end()
-        return work
 
     def end(self, outcome: Failure | None) -> None:
         if outcome is not None:
@@ -54,10 +43,48 @@ class Work(dist.Work):
                 arrivals.failures.append(outcome)
         self.ended.set_result(outcome)
 
+
+class Work(dist.Work):
+    """As with NCCL, waiting for tensors on the device only orders later ops after the transfer."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor] = (), blocks: bool = False) -> None:
+        super().__init__()
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.transfer = Transfer(Targets([self._stand_in(tensor) for tensor in tensors]))
+        self.ended = self.transfer.ended
+        self._tensors, self._blocks = list(tensors), blocks or not all(tensor.is_xla for tensor in tensors)
+
+    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A transfer can only replace a whole storage."""
+        if not tensor.is_xla or not tensor.numel() or can_replace(tensor):
+            return tensor
+        self._copies.append((tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)))
+        return self._copies[-1][1]
+
+    def record_copies(self) -> None:
+        """Into the tensors that are only part of their storage. The next cut then has to wait for the transfer."""
+        while self._copies:
+            tensor, whole = self._copies.pop(0)
+            tensor.data.copy_(whole)  # as with other backends, autograd does not see the write
+
+    @classmethod
+    def that_wrote(cls, tensors: Sequence[torch.Tensor], parts: Sequence["Work"] = ()) -> "Work":
+        """It ends once its parts have."""
+        work = cls(blocks=any(part._blocks for part in parts))
+        work._tensors = list(tensors)
+        # A future keeps its callbacks, so one that held a work would keep its tensors until the cycle is collected.
+        whole, endings = work.ended, [part.ended for part in parts]
+
+        def end(_: Any = None) -> None:
+            whole.set_result(next(filter(None, (ending.result() for ending in endings)), None))
+
+        endings[-1].add_done_callback(end) if parts else end()
+        return work
+
     @hidden_from_dynamo
     def wait(self, timeout: timedelta | None = None) -> bool:
         """With a timeout, it does wait on the host."""
-        self.targets.record_copies()
+        self.record_copies()
         if self._blocks or timeout:
             self._block(timeout.total_seconds() if timeout else None)
         return True
@@ -73,7 +100,7 @@ class Work(dist.Work):
 
     def is_completed(self) -> bool:
         if is_done := self.ended.done():
-            self.targets.record_copies()
+            self.record_copies()
         return is_done
 
     def is_success(self) -> bool:
@@ -89,8 +116,8 @@ class Work(dist.Work):
 
     def _source_rank(self) -> int:
         self._block(None)
-        assert self.sender is not None
-        return self.sender
+        assert self.transfer.sender is not None
+        return self.transfer.sender
 
     source_rank = _source_rank
 
@@ -109,7 +136,7 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._name, self._starting = name, threading.Lock()
-        self._tasks = queue.SimpleQueue[tuple[Callable[[], Failure | None], Work]]()
+        self._tasks = queue.SimpleQueue[tuple[Callable[[], Failure | None], Transfer]]()
         self._last: Future[Any] | None = None
 
     def submit(self, task: Callable[[], Failure | None], work: Work) -> None:
@@ -119,7 +146,7 @@ class Worker:
             if self._last is None:
                 threading.Thread(target=self._serve, name=f"torch_pjrt {self._name}", daemon=True).start()
             self._last = work.ended
-            self._tasks.put((task, work))
+            self._tasks.put((task, work.transfer))
 
     def drain(self) -> None:
         if self._last is not None:
@@ -129,12 +156,12 @@ class Worker:
         while True:
             self._do(*self._tasks.get())
 
-    def _do(self, task: Callable[[], Failure | None], work: Work) -> None:
+    def _do(self, task: Callable[[], Failure | None], transfer: Transfer) -> None:
         try:
             outcome = task()
         except Exception as error:
             outcome = failure(f"One of the {self._name} failed. Another rank may have died: {error}", error)
-        work.end(outcome)
+        transfer.end(outcome)
 
 
 def finish_at_exit() -> None:
