@@ -49,8 +49,8 @@ class _Unrun:
         return client.put(np.full(result.shape, filler, result.dtype), result.sharding)
 
 
-def _step_program(target, config, batch, make_mesh=None, autocast=False):
-    """The program of a step that is not the first, as one region."""
+def _step_programs(target, config, batch, make_mesh=None, autocast=False):
+    """Of a step that is not the first, as one region. A value that transformers reads cuts it in two."""
     with stand_in.standing_in_for(target):
         compile_twice = executables._compile
         with (
@@ -87,8 +87,7 @@ def _step_program(target, config, batch, make_mesh=None, autocast=False):
                 optimizer.zero_grad()
             torch_pjrt.sync(wait=True)
     assert not torch_pjrt.metrics().fallbacks
-    (step,) = stand_in.built
-    return step.on_target or step.on_cpu, model
+    return [each.on_target or each.on_cpu for each in stand_in.built], model
 
 
 def _compiler_of(target):
@@ -101,26 +100,27 @@ def _memory(compiled):
     return {"arguments": usage.argument_size_in_bytes, "temporaries": usage.temp_size_in_bytes, "results": results}
 
 
-def _estimates(compiled):
-    costs = compiled.cost_analysis()
-    found = {
-        "memory": sum(_memory(compiled).values()),
-        "flops": costs["flops"],
-        "bytes accessed": costs["bytes accessed"],
-    }
-    cycles = sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', compiled.as_text())))
+def _peak_memory(programs):
+    return max(map(_memory, programs), key=lambda memory: sum(memory.values()))
+
+
+def _estimates(programs):
+    found = {"memory": sum(_peak_memory(programs).values())}
+    found |= {name: sum(each.cost_analysis()[name] for each in programs) for name in ("flops", "bytes accessed")}
+    text = "".join(each.as_text() for each in programs)
+    cycles = sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', text)))
     return found | ({"cycles": cycles} if cycles else {})  # only a TPU's compiler gives them
 
 
 def beside_jax(target):
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "num_key_value_heads": 2}
     config, batch = LlamaConfig(vocab_size=32000, num_hidden_layers=2, use_cache=False, **sizes), (4, 512)
-    ours, model = _step_program(target, config, batch)
-    spec = functools.partial(jax.ShapeDtypeStruct, sharding=jax.tree.leaves(ours.input_shardings)[0])
+    ours, model = _step_programs(target, config, batch)
+    spec = functools.partial(jax.ShapeDtypeStruct, sharding=jax.tree.leaves(ours[0].input_shardings)[0])
     weights = {name: spec(tuple(parameter.shape), np.float32) for name, parameter in model.named_parameters()}
     step = jax.jit(functools.partial(jax_llama.step, config, "highest"), donate_argnums=0)
     by_hand = step.lower(jax_llama.State(weights, weights, weights, spec((), np.float32)), spec(batch, np.int32))
-    ours, theirs = _estimates(ours), _estimates(by_hand.compile())
+    ours, theirs = _estimates(ours), _estimates([by_hand.compile()])
     print(f"By {_compiler_of(target)}:\n\n| estimate | the device | JAX by hand | ratio |\n|---|---|---|---|")
     for name in ours:
         print(f"| {name} | {ours[name]:.4g} | {theirs[name]:.4g} | {ours[name] / theirs[name]:.2f} |")
@@ -134,8 +134,8 @@ def eight_billion(target):
     jax.config.update("jax_num_cpu_devices", chips)
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     config = LlamaConfig(vocab_size=128256, num_hidden_layers=32, use_cache=False, **sizes)
-    compiled, model = _step_program(target, config, (chips, 2048), lambda: spmd.Mesh(chips, "data"), autocast=True)
-    memory = _memory(compiled)
+    programs, model = _step_programs(target, config, (chips, 2048), lambda: spmd.Mesh(chips, "data"), autocast=True)
+    memory = _peak_memory(programs)
     parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in memory.items())
     print(f"{model.num_parameters():,} parameters on {chips} chips, by {_compiler_of(target)}:")
     print(f"{sum(memory.values()) / GIB:.2f} GiB a chip ({parts}), and a v5e has {V5E_BYTES / GIB}")
