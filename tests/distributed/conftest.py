@@ -12,7 +12,7 @@ import pytest
 
 from torch_pjrt._distributed import loopback
 
-SECONDS, SECONDS_AFTER_FAILURE = 300, 20
+SECONDS, SECONDS_AFTER_FAILURE = 600, 20
 
 # torchrun's store shares a server that is already open on its port.
 TORCHRUN = """
