@@ -99,3 +99,20 @@ def test_each_rule_with_the_channels_last(programs):
     found = results(*(each.to("xla") for each in operands))
     torch.testing.assert_close(found, results(*operands), check_device=False, atol=1e-4, rtol=1e-4)
     assert "torch_pjrt_library_call" in programs[-1]
+
+
+def test_padded_rows_are_neither_transposed_nor_gathered(programs):
+    def gradients(model, x):
+        by_length = model[0](x.transpose(0, 1).contiguous()).tanh()
+        scores = model[1](by_length.transpose(0, 1).contiguous()).flatten(0, 1).softmax(1)
+        return torch.autograd.grad(scores.square().sum(), list(model.parameters()))
+
+    model = nn.Sequential(nn.Linear(130, 150), nn.Linear(150, 140))
+    on_device = copy.deepcopy(model).to("xla")
+    for length in (20, 23, 21, 25):
+        x = torch.randn(6, length, 130)
+        torch.testing.assert_close(gradients(on_device, x.to("xla")), gradients(model, x), check_device=False)
+    assert torch_pjrt.metrics().padded_runs
+    padded = max(programs[2:], key=len)
+    assert not shapes_of("gather", padded)
+    assert all(shape[-1] in (130, 150, 140) for shape in shapes_of("(?:transpose|copy)", padded))

@@ -50,21 +50,32 @@ class _Variables:
         self.ratios: dict[Column, tuple[Columns, Columns]] = {}  # how to work out those that no plan has
         self._factors: dict[Column, list[Column]] = {}
 
-    def learn_from(self, shapes: Iterable[Columns]) -> None:
-        """They are shapes of one storage. A dimension of one that spans several of another is their product."""
-        shapes = list(shapes)
+    def learn_from(self, shapes: Iterable[Columns]) -> dict[Column, list[Column]]:
+        """They are shapes of one storage. A dimension of one that spans several of another is their product.
+
+        Returns the factors of those dimensions, in the order that they have in this storage.
+        """
+        shapes, found = list(shapes), dict[Column, list[Column]]()
         tails = {_product(shape[start:]): shape[start:] for shape in shapes for start in range(len(shape))}
         cuts, atoms = sorted(tails), list[Column]()
         for inner, outer in itertools.pairwise(cuts):
             if any(large % small or large == small for small, large in zip(inner, outer)):
-                return
+                return found
             atoms.append(tuple(map(operator.floordiv, outer, inner)))
             self.ratios.setdefault(atoms[-1], (tails[outer], tails[inner]))
         for shape in shapes:
             for dim, column in enumerate(shape[:-1]):
                 spanned = atoms[cuts.index(_product(shape[dim + 1 :])) : cuts.index(_product(shape[dim:]))]
                 if len(spanned) > 1 and self.is_varying(column):
-                    self._factors.setdefault(column, spanned[::-1])
+                    found.setdefault(column, spanned[::-1])
+        self._factors = found | self._factors
+        return found
+
+    def factors_within(self, column: Column, found: dict[Column, list[Column]]) -> Shape:
+        """Batch by length and length by batch are one size, but a storage in the wrong order needs a gather."""
+        if column in found and sorted(found[column]) == sorted(self._factors[column]):
+            return tuple(factor for each in found[column] for factor in self.factors(each))
+        return self.factors(column)
 
     def factors(self, column: Column) -> Shape:
         if column in self._factors:
@@ -135,10 +146,15 @@ class Fit:
             if given is not None and any(map(variables.is_varying, shape[:-1])):  # it should need no copy
                 shape = _as_columns(given.sizes or given.shape, shape, varying) or shape
             chosen[source] = shape, view.dtype
-        for shapes in dict.fromkeys((chosen[source][0], *views) for source, views in seen.items()):
-            variables.learn_from(shapes)
+        shapes = {source: (chosen[source][0], *views) for source, views in seen.items()}
+        found = {each: variables.learn_from(each) for each in dict.fromkeys(shapes.values())}
+        orders = {source: found[each] for source, each in shapes.items()}
+        for step in steps:  # a storage that is only seen flat is ordered as what it is computed from
+            origins = [source for source in self._origins(step) if source in orders]
+            inherited = {column: order for source in origins[::-1] for column, order in orders[source].items()}
+            orders.update({source: inherited | orders[source] for source in origins if source in step.outputs})
         return {
-            source: Storage(tuple(factor for column in shape[:-1] for factor in variables.factors(column)), dtype)
+            source: Storage(sum((variables.factors_within(c, orders[source]) for c in shape[:-1]), ()), dtype)
             for source, (shape, dtype) in chosen.items()
             if any(variables.formula(column).variables for each in seen[source] for column in each[:-1])
         }

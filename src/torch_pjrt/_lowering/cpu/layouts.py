@@ -47,6 +47,7 @@ class _Laid:
     order: Order = field(metadata={"static": True})
     leads: bool = field(default=False, metadata={"static": True})  # whether what is computed from it is laid out alike
     row_sums: Any = None  # of a matrix, if they are known. XLA would write all of it to memory to sum it.
+    is_broadcast: bool = field(default=False, metadata={"static": True})  # if so, it costs the same in any order
 
     @classmethod
     def plain(cls, array: Any) -> "_Laid":
@@ -165,6 +166,12 @@ class _Rewriter:
         if name == "optimization_barrier":
             arrays = _bind(equation, [x.array for x in operands])
             return [replace(x, array=array) for array, x in zip(arrays, operands)]
+        if name == "broadcast_in_dim" or (name == "and" and all(x.is_broadcast for x in operands)):
+            (array,) = _bind(equation, [x.in_order() for x in operands])
+            return [replace(_Laid.plain(array), is_broadcast=True)]
+        stored = [x for x in operands if x.shape and not x.is_broadcast]
+        if name == "select_n" and not leader and len(stored) == 1:  # as when a product's padding is filled
+            return [replace(x, leads=False) for x in _in_order_of(stored[0], equation, operands)]
         if leader and leader.is_flat:
             if name in ELEMENTWISE and all(x.shape in ((), leader.shape) for x in operands):
                 arrays = [
