@@ -82,6 +82,12 @@ def test_four_devices(example, expected, capsys, strategy, share):
     assert [held[device] / with_adam_state for device in range(4)] == pytest.approx([share] * 4, abs=0.01)
 
 
+def test_the_manuals_first_program(run_ranks):
+    page = (EXAMPLES.parents[1] / "docs" / "distributed.md").read_text()
+    source = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    assert all("torch.Size([16, 16])" in rank.stdout for rank in run_ranks(source, 4))
+
+
 def test_distributed_data_parallel(torchrun, expected):
     assert_follows(reports(torchrun(EXAMPLES / "train_ddp.py", "--steps", STEPS)), expected)
 
