@@ -128,13 +128,15 @@ def test_ctrl_c_at_any_moment_loses_nothing():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         random.seed(0)
+        def work():  # Python 3.13.0 leaves a loop's backward jump out of a try in the same function
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 4e-3))
+            while signal.getitimer(signal.ITIMER_REAL)[0]:  # Python drops an interrupt that strikes a finalizer
+                torch._foreach_add_([count, twice], [1, 2])
+                count[0].item()
+            time.sleep(0.001)
         for _ in range(150):
             try:
-                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 4e-3))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:  # Python drops an interrupt that strikes a finalizer
-                    torch._foreach_add_([count, twice], [1, 2])
-                    count[0].item()
-                time.sleep(0.001)
+                work()
             except KeyboardInterrupt:
                 pass
         assert count[0] > 2 and torch.equal(count * 2, twice)

@@ -83,7 +83,9 @@ class _Clock:
 
     def note_ended(self) -> None:
         with self._lock:
-            while self._due and all(status.is_ready() for status in self._due[0][1]):
+            while True:  # on Python 3.13.0, Ctrl-C at a loop's own test would keep the lock
+                if not (self._due and all(status.is_ready() for status in self._due[0][1])):
+                    break
                 self._due.popleft()[0].seconds = time.perf_counter()
 
     def _watch(self, statuses: list[Any]) -> None:

@@ -31,7 +31,9 @@ _profiled = torch._C._profiler._RecordFunctionFast
 
 def launch_all(queue: Queue) -> None:
     try:
-        while queue.jobs:
+        while True:  # on Python 3.13.0, Ctrl-C at a loop's own test would skip the finally
+            if not queue.jobs:
+                break
             _advance(queue)
     finally:
         if (progress := queue.progress) is not None:
