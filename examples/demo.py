@@ -83,7 +83,7 @@ def report(what: str, lengths: int, on_device: list[float], on_cpu: list[float])
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=100)
     steps = parser.parse_args().steps
     if steps < 5:
         parser.error("--steps must be at least 5")
@@ -100,7 +100,7 @@ def main() -> None:
     on_device = []
     for step, (loss, seconds) in enumerate(timed(train(model.to("xla"), batches, "xla")), 1):
         on_device.append(seconds)
-        if step in (1, steps) or step % 100 == 0:
+        if step in (1, steps) or step % 50 == 0:
             print(f"  step {step:3}: length {lengths[step - 1]}, loss {loss:.2f}", flush=True)
     report("step", len(set(lengths)), on_device, on_cpu)
 
