@@ -14,7 +14,7 @@ from support import assert_matches_cpu
 from torch_pjrt._lowering.attention import cpu_flash, forms
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.cpu import library
-from torch_pjrt._runtime import client
+from torch_pjrt._runtime import client, tuning
 
 pytestmark = pytest.mark.cpu_platform
 
@@ -32,7 +32,7 @@ def test_the_cpus_kernel(shapes, dtype, is_causal, monkeypatch):
     monkeypatch.setattr(cpu_flash, "LEAST_FLOPS", 0)
     monkeypatch.setattr(cpu_flash, "LEAST_ROWS", 2)
     monkeypatch.setattr(library, "LEAST_FLOPS_OF_A_PIECE", 1)
-    monkeypatch.setattr(library, "THREADS", 3)
+    monkeypatch.setattr(tuning, "threads", lambda: 3)
     monkeypatch.setattr(library, "run", lambda *arguments: pieces.append(arguments) or run(*arguments))
     masks = [(torch.rand(shape) < 0.7).index_fill(0, torch.tensor(1), False) for shape in shapes[2:]]
     tensors = [torch.randn(shape, dtype=dtype) for shape in (*shapes[:2], shapes[1])]

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import torch_pjrt
 from torch_pjrt._lowering.attention import blockwise, cpu_flash
 from torch_pjrt._lowering.cpu import library
+from torch_pjrt._runtime import tuning
 
 
 @pytest.fixture
@@ -57,11 +58,21 @@ def test_in_plain_xla(side, queries, keys, mask, outcomes, monkeypatch):
 
 @pytest.mark.cpu_platform
 @pytest.mark.parametrize(
-    ("queries", "keys", "mask"),
-    [(1, 11, None), (11, 11, "causal"), (11, 7, "causal"), (7, 11, "boolean"), (7, 11, "by query")],
+    ("queries", "keys", "mask", "threads"),
+    [
+        (1, 11, None, 1),
+        (11, 11, "causal", 2),
+        (11, 7, "causal", 1),
+        (7, 11, "boolean", 2),
+        (7, 11, "by query", 1),
+        (9, 13, "boolean", 32),  # enough to share out the rows
+    ],
 )
-def test_in_the_cpus_kernel(queries, keys, mask, outcomes, steady_heads, monkeypatch):
+def test_in_the_cpus_kernel(queries, keys, mask, threads, outcomes, steady_heads, monkeypatch):
     calls, run = [], library.run
+    monkeypatch.setattr(tuning, "threads", lambda: threads)
+    monkeypatch.setattr(library, "LEAST_FLOPS_OF_A_PIECE", 1)
+    monkeypatch.setattr(cpu_flash, "LEAST_ROWS", 2)
     monkeypatch.setattr(cpu_flash, "LEAST_FLOPS", 0)
     monkeypatch.setattr(library, "run", lambda *arguments: calls.append(arguments) or run(*arguments))
     attend = functools.partial(F.scaled_dot_product_attention, is_causal=mask == "causal", enable_gqa=True)

@@ -24,7 +24,7 @@ from torch_pjrt._runtime import client, peers
 def test_ranks_that_see_the_same_gpus_take_one_each(monkeypatch, ranks, expected):
     store = dist.HashStore()
     for rank, (host, visible) in enumerate(ranks):
-        store.set(f"sees-{rank}", f"{host} {visible}")
+        store.set(f"gpus-{rank}", f"{host} {visible}")
 
     def choice(rank, host, visible):
         monkeypatch.setattr(socket, "gethostname", lambda: host)

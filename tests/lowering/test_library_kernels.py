@@ -13,11 +13,12 @@ from jax import lax
 from support import assert_matches_cpu, run_python
 
 import torch_pjrt
+from torch_pjrt._execute import values
 from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.context import Context, Spec
 from torch_pjrt._lowering.cpu import choices, convolution, library, products
 from torch_pjrt._lowering.table import lowerings
-from torch_pjrt._runtime import client, executables
+from torch_pjrt._runtime import client, executables, tuning
 
 F32, BF16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 pytestmark = [pytest.mark.cpu_platform, pytest.mark.skipif(not choices.onednn_takes(F32), reason="it needs oneDNN")]
@@ -36,7 +37,7 @@ def kernels(monkeypatch):
         make(self, op, *arguments, **keywords)
 
     monkeypatch.setattr(library.Call, "__init__", noting)
-    monkeypatch.setattr(library, "THREADS", 6)
+    monkeypatch.setattr(tuning, "threads", lambda: 6)
     monkeypatch.setattr(library, "LEAST_FLOPS_OF_A_PIECE", 1)
     monkeypatch.setattr(choices, "LEAST_MULTIPLICATIONS", 1)
     features = choices._processor() - {"GenuineIntel"}
@@ -206,6 +207,28 @@ def test_a_padded_program_calls_them_at_its_bounds(function, shapes, kernel, ker
     monkeypatch.setattr(forced_padding, "outcomes", collections.Counter())
     assert_exact(function, *(whole_numbers(*shape) for shape in shapes))
     assert kernel in kernels and forced_padding.outcomes and set(forced_padding.outcomes) <= {"all", "some"}
+
+
+@pytest.mark.parametrize(  # a width for each, as a plan keeps the form that it was traced in
+    ("form", "width"), [("blas", 72), *[("onednn", 73)] * choices.onednn_multiplies(), ("portable", 74)]
+)
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (F.linear, lambda batch, length, width: [(batch, length, width), (40, width)]),
+        (lambda x, weight: x.T @ weight, lambda _, length, width: [(width, length), (width, 40)]),
+    ],
+    ids=["merged rows", "transposed"],
+)
+def test_a_padded_product_takes_its_true_sizes(function, shapes, form, width, kernels, state, monkeypatch):
+    monkeypatch.setattr(values, "blank", forced_padding.poisoned)
+    monkeypatch.setattr(choices, "for_product", lambda *_: form)
+    if form == "portable":
+        monkeypatch.setattr(library, "either", lambda _, portable, operands, __: portable(*operands))
+    for batch, length in [(7, 29), (6, 31), (5, 23), (7, 19), (3, 2), (2, 5)]:
+        assert_exact(function, *(whole_numbers(*shape) for shape in shapes(batch, length, width)))
+    assert torch_pjrt.metrics().padded_runs >= 4
+    assert ("product_of_any_size" in kernels) == (form != "portable")
 
 
 def test_a_new_process_loads_such_a_program_starts_no_openmp_team_and_can_fork(tmp_path):

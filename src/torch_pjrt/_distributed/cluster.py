@@ -15,7 +15,7 @@ from jax._src.distributed import global_state
 from jax._src.lib import _jax
 
 from torch_pjrt._device import module
-from torch_pjrt._runtime import client, watchdog
+from torch_pjrt._runtime import client, tuning, watchdog
 from torch_pjrt._shim import native
 
 HEARTBEAT_SECONDS = 60  # after this long without word from one process, JAX ends the others
@@ -54,6 +54,8 @@ def _join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     # Its handler would keep SIGTERM, with which torchrun stops the ranks, from ending the process.
     jax.config.update("jax_enable_preemption_service", False)
+    cores = f"{socket.gethostname()} {sorted(os.sched_getaffinity(0))}"
+    tuning.share_cores(len(_ranks_with_the_same("cores", cores, store, rank, size)))
     jax.distributed.initialize(
         address,
         size,
@@ -73,13 +75,16 @@ def _join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
 def _own_gpus(store: dist.Store, rank: int, size: int) -> list[int] | None:
     """Ranks that see the same GPUs take one each. Launchers differ in what they tell a rank, so the ranks compare."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    seen = f"{socket.gethostname()} {visible}"
-    store.set(f"sees-{rank}", seen)
+    sharing = _ranks_with_the_same("gpus", f"{socket.gethostname()} {visible}", store, rank, size)
     if "JAX_LOCAL_DEVICE_IDS" in os.environ or (visible and "," not in visible):
         return None
-    everyone = store.multi_get([f"sees-{each}" for each in range(size)])
-    sharing = [each for each, theirs in enumerate(everyone) if theirs.decode() == seen]
     return [sharing.index(rank)] if len(sharing) > 1 else None
+
+
+def _ranks_with_the_same(topic: str, mine: str, store: dist.Store, rank: int, size: int) -> list[int]:
+    store.set(f"{topic}-{rank}", mine)
+    everyone = store.multi_get([f"{topic}-{each}" for each in range(size)])
+    return [each for each, theirs in enumerate(everyone) if theirs.decode() == mine]
 
 
 def _master_host(store: Any) -> str:

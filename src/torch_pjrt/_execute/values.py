@@ -39,8 +39,9 @@ def value_with(array: Any, sharding: Any = None, pinned: bool = False) -> Value:
 
 def blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Zeros, aligned as torch does it, so that the CPU platform can use them where they are."""
-    zeros = torch.zeros(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cpu")
-    return zeros.numpy().view(dtype).reshape(shape)
+    zeros = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cpu").numpy()
+    zeros.fill(0)  # torch would wake OpenMP's threads, which then spin
+    return zeros.view(dtype).reshape(shape)
 
 
 def on_host(value: Value) -> np.ndarray:

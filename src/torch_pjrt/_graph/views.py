@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,14 +27,14 @@ class View:
 
     @classmethod
     def of(cls, tensor: torch.Tensor, storage_nbytes: int) -> "View":
-        return cls(
+        return _shared(
             tuple(tensor.shape), tensor.stride(), tensor.dtype, storage_nbytes, tensor.is_conj(), tensor.is_neg()
         )
 
     @classmethod
     def fresh(cls, sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> "View":
         """The view that `torch.empty_strided` gives."""
-        return cls(sizes, strides, dtype, extent(sizes, strides) * dtype.itemsize)
+        return _shared(sizes, strides, dtype, extent(sizes, strides) * dtype.itemsize, False, False)
 
     @classmethod
     def contiguous(cls, sizes: tuple[int, ...], dtype: torch.dtype) -> "View":
@@ -126,6 +126,9 @@ class View:
         if self.reach == WHOLE:
             return [numbers[dim] for dim in self.moving]
         return self.box(numbers)[0] if self.reach == BOXED else [numbers[len(self.sizes)]]
+
+
+_shared = lru_cache(maxsize=4096)(View)  # so that what follows from a view is worked out once
 
 
 def fits_in_box(dims: Sequence[int], sizes: Sequence[int], steps: Sequence[int], offset: int) -> bool:

@@ -33,7 +33,10 @@ def bound(size: Any) -> int:
 
 
 def to_bounds(x: Array, fill: Any = 0) -> Array:
-    """In the shape of its bounds, for a kernel that needs fixed sizes. `jnp.asarray(size)` gives it a true size."""
+    """In the shape of its bounds, for a kernel that needs fixed sizes. `jnp.asarray(size)` gives it a true size.
+
+    With a `fill` of None, the padding may hold anything.
+    """
     return to_bounds_p.bind(x, shape=tuple(map(bound, x.shape)), fill=fill) if varies(*x.shape) else x
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from torch_pjrt._lowering.cpu import library, products
+from torch_pjrt._lowering.cpu import library, padded_products, products
 from torch_pjrt._lowering.dtypes import is_floating
 from torch_pjrt._lowering.primitives import ELEMENTWISE
 from torch_pjrt._lowering.sizes import varies
-from torch_pjrt._padding.arrays import NoRule, Padded, bound_of, full_axis, resized
+from torch_pjrt._padding.arrays import NoRule, Padded, bound_of, full_axis, is_full, resized
 from torch_pjrt._padding.interpreter import Site, rule
 
 
@@ -97,14 +97,29 @@ def _top_k(site: Site, x: Padded, k: Any, axis: int = -1, **_: Any) -> list[Padd
 def _product(site: Site, a: Padded, b: Padded, dimension_numbers: Any, **_: Any) -> Padded:
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     a, b = site.bounds.matched(a, [*a_summed, *a_batch], b, [*b_summed, *b_batch])
-    a, b = site.bounds.filled(a, a_summed, 0), site.bounds.filled(b, b_summed, 0)  # both, as 0 * NaN is NaN
     free = (*_without(a, [*a_summed, *a_batch], None).axes, *_without(b, [*b_summed, *b_batch], None).axes)
+    if (product := _product_without_padding(site, a, b, dimension_numbers)) is not None:
+        return Padded(product, free)
+    a, b = site.bounds.filled(a, a_summed, 0), site.bounds.filled(b, b_summed, 0)  # both, as 0 * NaN is NaN
     if library.serves(a.array, b.array) and is_floating(a.dtype):
         settings = site.params["precision"], site.results[0].dtype
         product = products.dot_general(jnp.asarray(a.array), jnp.asarray(b.array), dimension_numbers, *settings)
     else:
         product = site.bind(a, b)
     return Padded(product, (*(a.axes[dim] for dim in a_batch), *free))
+
+
+def _product_without_padding(site: Site, a: Padded, b: Padded, dimension_numbers: Any) -> Any:
+    """For two matrices, of which only the first one's rows or the summed axis has padding, if a library takes them."""
+    (a_summed, b_summed), (a_batch, _) = dimension_numbers
+    if a_batch or len(a_summed) != 1 or not len(a.axes) == len(b.axes) == 2 or not is_full(b.axes[1 - b_summed[0]]):
+        return None
+    padded = [dim for dim in a.dims if not is_full(a.axes[dim])]
+    if len(padded) != 1 or not a.dtype == b.dtype == site.results[0].dtype:
+        return None
+    factors = [(site.bounds.value(size), bound) for size, bound in a.axes[padded[0]]]
+    summed = a_summed[0], b_summed[0]
+    return padded_products.product(a.array, b.array, summed, padded[0], factors, site.params["precision"])
 
 
 @rule("cholesky eig eigh geqrf householder_product lu lu_pivots_to_permutation qr svd triangular_solve fft")

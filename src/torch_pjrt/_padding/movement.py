@@ -250,7 +250,7 @@ def _reverse(site: Site, x: Padded, dimensions: Sequence[int]) -> Padded:
 @rule("to_bounds")
 def _to_bounds(site: Site, x: Padded, shape: Sequence[int], fill: Any) -> Padded:
     x = site.bounds.like(x, [axis_of([Factor(size, bound)]) for size, bound in zip(x.shape, shape)])
-    return Padded.plain(site.bounds.filled(x, x.dims, fill).array)
+    return Padded.plain((x if fill is None else site.bounds.filled(x, x.dims, fill)).array)
 
 
 @rule("from_bounds")

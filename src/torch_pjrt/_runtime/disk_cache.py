@@ -22,7 +22,7 @@ import jaxlib
 import torch
 from jax.experimental import serialize_executable as serialization
 
-from torch_pjrt._runtime import client, settings
+from torch_pjrt._runtime import client, settings, tuning
 
 MOST_BYTES = 2 << 30
 MOST_ENTRIES = 4096
@@ -135,7 +135,7 @@ def _topology() -> list[Any]:
     """How the devices are joined decides a program's collectives, and the cores how the CPU platform splits work."""
     names = ("id", "process_index", "coords", "core_on_chip", "slice_index")
     return [
-        len(os.sched_getaffinity(0)),
+        tuning.threads(),
         *([getattr(device, name, None) for name in names] for device in jax.devices()),
     ]
 

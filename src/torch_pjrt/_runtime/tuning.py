@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import torch
 
 from torch_pjrt._runtime import client, settings
 
@@ -23,6 +24,7 @@ may_call_libraries = ContextVar("may_call_libraries", default=False)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # Outside the main thread, glibc has heaps of 64 MiB, and gives one back as soon as it is empty.
 _LARGEST_KEPT_BY_THREADS = 32 << 20
+_LARGEST_COPIED_ALONE = 32 << 20  # more takes one thread longer than the others would spin
 _keeps_freed_memory = False
 _launches: list[tuple[Callable[[], Any], Future[Any]]] = []
 
@@ -36,10 +38,30 @@ def prepare_process(platform: str) -> None:
         _keeps_freed_memory = bool(libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30))
 
 
+def threads() -> int:
+    """How many XLA's CPU client has, which reads the same variables."""
+    chosen = os.environ.get("PJRT_NPROC", os.environ.get("NPROC", ""))
+    return max(1, int(chosen)) if chosen.isdecimal() else len(os.sched_getaffinity(0))
+
+
+def share_cores(processes: int) -> None:
+    """Before the client starts. Processes that each took every core would spin and wait on each other's."""
+    if processes > 1 and "NPROC" not in os.environ:
+        os.environ.setdefault("PJRT_NPROC", str(max(1, threads() // processes)))
+
+
 def release_freed_memory() -> None:
     """What a compile leaves behind lies in other threads' heaps, where no program would reuse it."""
     if _keeps_freed_memory:
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def copy_on_host(target: torch.Tensor, source: torch.Tensor) -> None:
+    """After a copy, OpenMP's threads spin for many milliseconds, on the cores that a program is about to need."""
+    if client.platform() == "cpu" and target.is_cpu and source.is_cpu and target.nbytes <= _LARGEST_COPIED_ALONE:
+        torch.ops.torch_pjrt.copy_alone.default(target, source)
+    else:
+        target.copy_(source)
 
 
 def compile_options(platform: str) -> dict[str, bool | int | float | str]:

@@ -12,12 +12,12 @@ from jax import Array
 
 from torch_pjrt._lowering.attention.tiles import logsumexp
 from torch_pjrt._lowering.context import Spec
-from torch_pjrt._lowering.cpu import library
-from torch_pjrt._lowering.cpu.library import Call, View
+from torch_pjrt._lowering.cpu import choices, library
+from torch_pjrt._lowering.cpu.library import Call, Element, View
 from torch_pjrt._lowering.dtypes import opmath
 
 TAKES_MASKS = True
-LEAST_FLOPS = 1e6  # for less, a call costs more than it saves
+LEAST_FLOPS = 4 * choices.LEAST_MULTIPLICATIONS  # from here on, its two products would each be a call
 LEAST_ROWS = 256  # of a piece: with fewer queries, the kernel works in smaller blocks
 _LARGEST_BOOLEAN_MASK = 1 << 24  # the kernel needs it as floats, and skips nothing that it hides
 _PIECES_OF_A_THREAD = 4  # they even out the load, and each holds its results twice for a while
@@ -35,11 +35,11 @@ def serves(query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale: 
     )
 
 
-def forward(query: Array, key: Array, value: Array, *mask: Array, is_causal: bool, scale: float) -> list[Array]:
+def forward(query: Array, key: Array, value: Array, *mask: Array, **options: Any) -> list[Array]:
     statistic = Spec(query.shape[:3], opmath(query.dtype))
     kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
     operands = [query, *_enough_heads(query, key, value)]
-    out, largest = _run(kernel, operands, mask, [Spec(query.shape, query.dtype), statistic], is_causal, scale)
+    out, largest = _run(kernel, operands, mask, [Spec(query.shape, query.dtype), statistic], **options)
     return [out, largest, jnp.ones_like(largest)]
 
 
@@ -63,8 +63,15 @@ def _enough_heads(query: Array, key: Array, value: Array) -> list[Array]:
 
 
 def _run(
-    kernel: Any, operands: list[Array], masks: Sequence[Array], results: list[Spec], is_causal: bool, scale: float
+    kernel: Any,
+    operands: list[Array],
+    masks: Sequence[Array],
+    results: list[Spec],
+    is_causal: bool,
+    scale: float,
+    lengths: Array | None = None,
 ) -> list[Array]:
+    """`lengths` are the true numbers of queries and of keys, if either has padding."""
     is_forward = len(operands) == 3
     query, key = operands[:2] if is_forward else operands[1:3]
     masks = [jnp.where(m, 0, -np.inf).astype(query.dtype) if m.dtype == bool else m for m in masks]
@@ -75,22 +82,32 @@ def _run(
         return len(x.shape) == 4 and x.shape[2] == query.shape[2]
 
     def pieces(*views: View) -> Iterator[Call]:
-        given, made = views[len(masks) :][: len(operands)], views[len(masks) + len(operands) :]
+        given, made = views[len(masks) :][: len(operands)], views[-len(results) :]
+        queries, keys = (None if lengths is None else Element(views[-len(results) - 1], axis) for axis in range(2))
         given, made = (
             tuple(view.permute(*_SWAP) if is_by_position(x) else view for view, x in zip(each, arrays))
             for each, arrays in ((given, operands), (made, results))
         )
         for batch, heads, rows in _cuts(query, key, cuts_rows=is_forward and not is_causal):
             part = functools.partial(_part, batch=batch, heads=heads, key_heads=key.shape[1])
-            mask = part(views[0], rows) if masks else None
-            inputs = [part(given[0], rows), *(part(view, _ALL) for view in given[1:])]
-            into = [part(view, rows) for view in made]
+            # Rows are cut only in a forward pass, where one of padding spoils no other.
+            own = queries if rows == _ALL else None
+            ends, result_ends = (
+                ([own, keys, keys], [own] * 2) if is_forward else ([own, own, keys, keys, own, own], [own, keys, keys])
+            )
+            mask = _up_to(_up_to(part(views[0], rows), own), keys, dim=3) if masks else None
+            inputs = list(map(_up_to, [part(given[0], rows), *(part(view, _ALL) for view in given[1:])], ends))
+            into = list(map(_up_to, [part(view, rows) for view in made], result_ends))
             yield Call(kernel, *inputs, 0.0, is_causal, attn_mask=mask, scale=scale, into=into)
 
     arrays = [x.transpose(_SWAP) if is_by_position(x) else x for x in operands]
     specs = [Spec(tuple(x.shape[axis] for axis in _SWAP), x.dtype) if is_by_position(x) else x for x in results]
-    made = library.run(pieces, [*masks, *arrays], specs)
+    made = library.run(pieces, [*masks, *arrays, *([] if lengths is None else [lengths])], specs)
     return [x.transpose(_SWAP) if is_by_position(spec) else x for x, spec in zip(made, results)]
+
+
+def _up_to(part: Any, end: Element | None, dim: int = 2) -> Any:
+    return part if end is None else Call(aten.slice.Tensor, part, dim, 0, end)
 
 
 def _cuts(query: Array, key: Array, cuts_rows: bool) -> Iterator[tuple[slice, slice, slice]]:
@@ -101,7 +118,8 @@ def _cuts(query: Array, key: Array, cuts_rows: bool) -> Iterator[tuple[slice, sl
     batches = library.cut(query.shape[0], count)
     heads = library.cut(key.shape[1], -(-count // len(batches)))
     rest = -(-count // (len(batches) * len(heads)))
-    return itertools.product(batches, heads, library.cut(query.shape[2], rest, LEAST_ROWS) if cuts_rows else [_ALL])
+    rows = library.cut(query.shape[2], rest if cuts_rows else 1, LEAST_ROWS)
+    return itertools.product(batches, heads, rows if len(rows) > 1 else [_ALL])
 
 
 def _part(view: View, rows: slice, batch: slice, heads: slice, key_heads: int) -> View:

@@ -4,6 +4,7 @@ All forms give and take the same statistics, so the two passes need not choose a
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ class _LibraryCall(NamedTuple):
     kernel: Any
     operands: list[Array]  # at their bounds: queries, keys, values and perhaps a mask
     options: dict[str, Any]
+    # For a kernel that is told the true lengths: the operands with their padding unfilled, and then those lengths.
+    unfilled: list[Array] | None
 
 
 def forward(op: Context, query: Array, key: Array, value: Array, *options: Any) -> Sequence[Array]:
@@ -38,7 +41,7 @@ def forward(op: Context, query: Array, key: Array, value: Array, *options: Any) 
 
     rows, wide = query.shape[:3], opmath(query.dtype)
     results = [Spec((*rows, value.shape[3]), query.dtype), Spec(rows, wide), Spec(rows, wide)]
-    return _either(call, functools.partial(call.kernel.forward, **call.options), portable, call.operands, results)
+    return _either(call, functools.partial(call.kernel.forward, **call.options), portable, [], results)
 
 
 def backward(op: Context, query: Array, key: Array, value: Array, *options: Any) -> Sequence[Array]:
@@ -48,14 +51,14 @@ def backward(op: Context, query: Array, key: Array, value: Array, *options: Any)
         attention = _in_xla(op, query, key, masking, scale)
         return blockwise.backward(attention, Saved.of(query, grad, *results), key, value, options[:mask_needs_grad])
 
-    def by_library(grad: Array, *rest: Array) -> Sequence[Array]:
-        return call.kernel.backward(grad, rest[:3], *rest[3:], **call.options)
+    def by_library(grad: Array, *rest: Array, **lengths: Array) -> Sequence[Array]:
+        return call.kernel.backward(grad, rest[:3], *rest[3:], **call.options, **lengths)
 
     def portable(grad: Array, *rest: Array) -> Sequence[Array]:
         return backward(op, *_plain_arguments(rest[3:], **call.options), grad, rest[:3], False)
 
-    operands = [*map(sizes.to_bounds, (grad, *results[:2])), sizes.to_bounds(results[2], 1), *call.operands]
-    return _either(call, by_library, portable, operands, [Spec(x.shape, x.dtype) for x in (query, key, value)])
+    earlier = list(zip([grad, *results], [0, 0, 0, 1]))
+    return _either(call, by_library, portable, earlier, [Spec(x.shape, x.dtype) for x in (query, key, value)])
 
 
 def _in_xla(op: Context, query: Array, key: Array, masking: Masking, scale: Any) -> Attention:
@@ -83,7 +86,12 @@ def _library_call(
     if not kernel.serves(*bounded, **options):
         return None
     masks = [] if mask is None else [masking._replace(mask=mask).at_bounds().mask]
-    return _LibraryCall(kernel, [*map(sizes.to_bounds, (query, key, value)), *masks], options)  # type: ignore[list-item]
+    unfilled: list[Any] | None = None
+    if kernel is cpu_flash and sizes.varies(query.shape[2], keys):
+        lengths = jnp.stack([jnp.asarray(length).astype(jnp.int32) for length in (query.shape[2], keys)])
+        own_masks = masks if masking.mask is not None else []
+        unfilled = [*(sizes.to_bounds(x, None) for x in (query, key, value)), *own_masks, lengths]
+    return _LibraryCall(kernel, [*map(sizes.to_bounds, (query, key, value)), *masks], options, unfilled)  # type: ignore[list-item]
 
 
 def _plain_arguments(operands: Sequence[Array], is_causal: bool, scale: float) -> tuple[Any, ...]:
@@ -95,6 +103,17 @@ def _bounds(x: Array | Spec) -> tuple[int, ...]:
     return tuple(map(sizes.bound, x.shape))
 
 
-def _either(call: _LibraryCall, by_library: Any, portable: Any, operands: list[Array], results: list[Spec]) -> Any:
-    made = call.kernel.either(by_library, portable, operands, [Spec(_bounds(each), each.dtype) for each in results])
+def _either(
+    call: _LibraryCall, by_library: Any, portable: Any, earlier: list[tuple[Array, int]], results: list[Spec]
+) -> Any:
+    """The `earlier` operands come before the call's own. Each has the value to fill its padding with."""
+    operands = [*itertools.starmap(sizes.to_bounds, earlier), *call.operands]
+    forms, count = (by_library, portable), len(operands)
+    if call.unfilled is not None:  # each form gets operands of its own, and XLA drops the other's
+        operands += [*(sizes.to_bounds(x, None) for x, _ in earlier), *call.unfilled]
+        forms = (
+            lambda *given: by_library(*given[count:-1], lengths=given[-1]),
+            lambda *given: portable(*given[:count]),
+        )
+    made = call.kernel.either(*forms, operands, [Spec(_bounds(each), each.dtype) for each in results])
     return [sizes.from_bounds(x, each.shape) for x, each in zip(made, results)]

@@ -8,7 +8,6 @@ pieces, which XLA's threads share out. `_shim/csrc/library_calls.cpp` is the oth
 import ctypes
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -30,10 +29,9 @@ from torch_pjrt._shim import native
 
 Form = Callable[..., Sequence[Array]]
 
-THREADS = len(os.sched_getaffinity(0))
 LEAST_FLOPS_OF_A_PIECE = 4e6  # less is done sooner than another thread wakes
 FLOPS_OF_A_MOVED_ELEMENT = 24
-_NONE, _BOOL, _INT, _FLOAT, _STRING, _LIST, _VIEW, _CALL = range(8)
+_NONE, _BOOL, _INT, _FLOAT, _STRING, _LIST, _VIEW, _CALL, _ELEMENT = range(9)
 _orders: ContextVar[Sequence[tuple[Any, tuple[int, ...]]]] = ContextVar("orders", default=())
 
 _entry = ctypes.CDLL(native.__file__)[tuning.LIBRARY_CALL]
@@ -103,6 +101,12 @@ class View:
     def permute(self, *dims: int) -> "View":
         return replace(self, shape=tuple(self.shape[d] for d in dims), strides=tuple(self.strides[d] for d in dims))
 
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> "View":
+        inner = [self.strides[dim] * stride for stride in _row_major(sizes)]
+        shape, strides = list(self.shape), list(self.strides)
+        shape[dim : dim + 1], strides[dim : dim + 1] = sizes, inner
+        return replace(self, shape=tuple(shape), strides=tuple(strides))
+
     @property
     def is_dense(self) -> bool:
         """Whether it has no gaps, in some order of its axes."""
@@ -115,6 +119,14 @@ class View:
         )
 
 
+@dataclass(frozen=True)
+class Element:
+    """An integer that is read from a vector of int32 when the program runs."""
+
+    vector: View
+    index: int
+
+
 class Call:
     """One call of an op, such as `torch.ops.aten.mm.out`. Arguments are views, numbers, strings, lists and other calls.
 
@@ -122,7 +134,7 @@ class Call:
     What the op returns is copied to the views in `into`, or dropped where that has None.
     """
 
-    def __init__(self, op: Any, *arguments: Any, into: Sequence[View | None] = (), **keywords: Any) -> None:
+    def __init__(self, op: Any, *arguments: Any, into: Sequence["View | Call | None"] = (), **keywords: Any) -> None:
         schema = op._schema
         rest = [keywords.pop(each.name, each.default_value) for each in schema.arguments[len(arguments) :]]
         if keywords or len(arguments) > len(schema.arguments) or len(into) > len(schema.returns):
@@ -161,7 +173,7 @@ def cost(flops: float, moved_elements: float) -> float:
 
 def piece_count(flops: float) -> int:
     """How many threads this much work is worth."""
-    return max(1, min(THREADS, int(flops / LEAST_FLOPS_OF_A_PIECE)))
+    return max(1, min(tuning.threads(), int(flops / LEAST_FLOPS_OF_A_PIECE)))
 
 
 def cut(size: int, count: int, multiple: int = 1) -> list[slice]:
@@ -215,6 +227,8 @@ def _encode(value: Any) -> Iterator[int]:
                 *_counted(value.shape),
                 *_counted(value.strides),
             )
+        case Element():
+            yield from (_ELEMENT, value.vector.buffer, value.index)
         case Call():
             yield from (_CALL, *value.code)
         case _:

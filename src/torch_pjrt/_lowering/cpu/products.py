@@ -42,7 +42,7 @@ def dot_general(
     operands = [lhs, rhs] if bias is None else [lhs, rhs, bias]
     if not library.serves(*operands) or lhs.dtype != rhs.dtype or not opmath(lhs.dtype) == opmath(dtype) == FLOAT32:
         return plain(*operands)[0]
-    left, right = (_Axes(x.shape, *axes) for x, axes in zip((lhs, rhs), zip(*dimension_numbers)))
+    left, right = (Axes(x.shape, *axes) for x, axes in zip((lhs, rhs), zip(*dimension_numbers)))
     sizes = (left.size(left.batch), left.size(left.free), left.size(left.inner), right.size(right.free))
     # The libraries give half precision only as they get it.
     working = dtype if is_half and dtype == lhs.dtype and choices.onednn_takes(dtype) else FLOAT32
@@ -63,7 +63,7 @@ def dot_general(
     return library.either(by_library, plain, operands, [Spec(shape, dtype)])[0]
 
 
-class _Axes:
+class Axes:
     """The roles of one operand's axes."""
 
     def __init__(self, shape: Sequence[int], inner: Sequence[int], batch: Sequence[int]) -> None:
@@ -92,7 +92,7 @@ def _as_matrices(bias: Array, shape: tuple[int, ...], sizes: Sequence[int]) -> A
 def _multiply(form: choices.ProductForm, sizes: tuple[int, ...], transposed: Sequence[bool], *operands: Array) -> Array:
     batch, rows, _, columns = sizes
     dtype = operands[0].dtype
-    batches, heights, depths, widths = _cheapest_parts(form, sizes, transposed, cuts_inner=dtype == FLOAT32)
+    batches, heights, depths, widths = cheapest_parts(form, sizes, transposed, cuts_inner=dtype == FLOAT32)
 
     def pieces(*views: View) -> Iterator[Call]:
         a, b = (x.permute(0, 2, 1) if is_transposed else x for x, is_transposed in zip(views, transposed))
@@ -116,7 +116,7 @@ def _dense(x: View) -> View | Call:
     return x if x.is_dense else Call(aten.clone.default, x)
 
 
-def _cheapest_parts(
+def cheapest_parts(
     form: choices.ProductForm, sizes: tuple[int, ...], transposed: Sequence[bool], cuts_inner: bool
 ) -> list[list[slice]]:
     """The parts of the batch, the rows, the inner axis and the columns, for which the largest piece ends soonest."""

@@ -6,11 +6,14 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/mm.h>
 #include <pthread.h>
 #include <torch/library.h>
 
 #include <bit>
+#include <chrono>
 #include <shared_mutex>
+#include <thread>
 
 #include "xla/ffi/api/ffi.h"
 
@@ -51,7 +54,7 @@ const int waits_at_fork =
 
 // Reads a piece, and runs its calls as it goes.
 class Reader {
-  enum Tag { kNone, kBool, kInt, kFloat, kString, kList, kView, kCall };
+  enum Tag { kNone, kBool, kInt, kFloat, kString, kList, kView, kCall, kElement };
   const int64_t* next_;
   const std::vector<void*>& buffers_;
 
@@ -92,6 +95,10 @@ class Reader {
       case kList: return list(type);
       case kView: return view();
       case kCall: return run_call().at(0);
+      case kElement: {
+        const auto* const vector = static_cast<const int32_t*>(buffers_.at(integer()));
+        return int64_t(vector[integer()]);
+      }
     }
     TORCH_CHECK(false, "the call is malformed");
   }
@@ -119,6 +126,14 @@ class Reader {
   }
 };
 
+// To wake a thread can take as long as a small product does. So one that will soon be needed stays awake, and lets
+// any other thread have its core. This decides only who runs a piece, never what the piece computes.
+template <class Condition>
+void briefly_await(Condition is_met) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(500);
+  while (!is_met() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+}
+
 // It outlives the handler's frame, so it owns all that it needs of that.
 struct Work {
   std::vector<int64_t> code;  // the number of pieces, where each starts, and the pieces
@@ -130,12 +145,23 @@ struct Work {
 
   int64_t pieces() const { return code[0]; }
 
-  // No thread waits for another: the one that finishes last goes on with the program.
   void take_part() {
     for (int64_t piece; (piece = claimed++) < pieces();) {
       attempt(Reader(&code[code[1 + piece]], buffers));
-      if (++finished == pieces()) error ? promise.SetError(*error) : promise.SetAvailable();
+      finish_one();
     }
+  }
+
+  // It waits a moment for the other pieces, so that the program stays on this thread and the helpers stay helpers.
+  void lead() {
+    take_part();
+    briefly_await([this] { return finished == pieces(); });
+    finish_one();
+  }
+
+  // Each piece counts, and so does the leader. Whoever is last goes on with the program.
+  void finish_one() {
+    if (finished++ == pieces()) error ? promise.SetError(*error) : promise.SetAvailable();
   }
 
   void attempt(Reader reader) {
@@ -155,6 +181,42 @@ struct Work {
   }
 };
 
+// XLA's threads that have just helped with a call, and wait for the next.
+class Helpers {
+  std::mutex mutex_;
+  int idle_ = 0;  // those that wait, less one for each call in `handed_`
+  std::vector<std::shared_ptr<Work>> handed_;
+  std::atomic<bool> has_work_ = false;
+
+  std::shared_ptr<Work> next() {
+    std::unique_lock lock(mutex_);
+    idle_++;
+    lock.unlock();
+    briefly_await([this] { return has_work_.load(); });
+    lock.lock();
+    if (handed_.empty()) return idle_--, nullptr;
+    auto work = std::move(handed_.back());
+    handed_.pop_back();
+    has_work_ = !handed_.empty();
+    return work;
+  }
+
+ public:
+  void enlist_one(const std::shared_ptr<Work>& work, ffi::ThreadPool& pool) {
+    if (const std::lock_guard lock(mutex_); idle_) {
+      idle_--;
+      handed_.push_back(work);
+      has_work_ = true;
+      return;
+    }
+    pool.Schedule([this, work] {
+      for (auto current = work; current; current = next()) current->take_part();
+    });
+  }
+};
+
+Helpers& helpers = *new Helpers;  // they may still wait when the process exits
+
 ffi::Future call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                  ffi::Span<const int64_t> code) {
   const auto work = std::make_shared<Work>();
@@ -164,10 +226,8 @@ ffi::Future call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remaini
     work->buffers.push_back(results.get<ffi::AnyBuffer>(i).value()->untyped_data());
   }
   ffi::Future done(work->promise);
-  for (auto helpers = std::min(work->pieces(), pool.num_threads()) - 1; helpers > 0; helpers--) {
-    pool.Schedule([work] { work->take_part(); });
-  }
-  work->take_part();
+  for (auto others = std::min(work->pieces(), pool.num_threads()) - 1; others > 0; others--) helpers.enlist_one(work, pool);
+  work->lead();
   return done;
 }
 
@@ -177,11 +237,30 @@ void onednn_product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& 
   at::native::mkldnn_matmul(a, b, out, adds ? 1 : 0, 1);
 }
 
+// For matrices whose sizes are known only now. The rows of `out` may lie along several axes.
+void product_of_any_size(const at::Tensor& a, const at::Tensor& b, const at::Tensor& out, bool by_onednn) {
+  auto matrix = out.dim() == 2 ? out : a.new_empty({a.size(0), b.size(1)});
+  const auto dense = [](const at::Tensor& x) { return x.is_non_overlapping_and_dense() ? x : x.clone(); };
+  if (by_onednn && a.numel()) {
+    onednn_product(dense(a), dense(b), matrix, false);
+  } else {
+    at::mm_out(matrix, a, b);
+  }
+  if (out.dim() > 2) out.copy_(matrix.view(out.sizes()));
+}
+
+void copy_alone(const at::Tensor& target, const at::Tensor& source) {
+  const Alone alone;
+  target.copy_(source);
+}
+
 }  // namespace
 }  // namespace torch_pjrt
 
 TORCH_LIBRARY_FRAGMENT(torch_pjrt, m) {
   m.def("onednn_product(Tensor a, Tensor b, Tensor(a!) out, bool adds) -> ()", &torch_pjrt::onednn_product);
+  m.def("product_of_any_size(Tensor a, Tensor b, Tensor(a!) out, bool by_onednn) -> ()", &torch_pjrt::product_of_any_size);
+  m.def("copy_alone(Tensor(a!) target, Tensor source) -> ()", &torch_pjrt::copy_alone);
 }
 
 extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* torch_pjrt_library_call(XLA_FFI_CallFrame* frame) {
