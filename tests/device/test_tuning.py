@@ -42,3 +42,15 @@ def test_a_launch_that_raises_keeps_its_exception():
     with pytest.raises(ZeroDivisionError):
         tuning.on_this_thread(lambda: 1 / 0)
     assert tuning.on_this_thread(lambda: 3) == 3
+
+
+@pytest.mark.cpu_platform
+def test_copies_to_and_from_the_device_start_no_openmp_team():
+    source = """
+        import numpy as np, torch, torch_pjrt
+        x = np.arange(1 << 18, dtype=np.float32).reshape(512, 512)
+        assert (torch.from_numpy(x).T.to("xla", torch.float64).to("cpu", torch.int32).numpy() == x.T).all()
+    """
+    variables = {"OMP_NUM_THREADS": 2, "OMP_DISPLAY_AFFINITY": "true", "OMP_AFFINITY_FORMAT": "team of %N"}
+    assert "team of 2" not in run_python(source, **variables).stderr
+    assert "team of 2" in run_python("import torch; torch.ones(1 << 18)", **variables).stderr

@@ -36,6 +36,18 @@ def test_ranks_that_see_the_same_gpus_take_one_each(monkeypatch, ranks, expected
     assert [choice(rank, *seen) for rank, seen in enumerate(ranks)] == expected
 
 
+def test_ranks_on_the_same_cores_share_them(run_ranks):
+    run_ranks(
+        """
+        import os, torch.distributed as dist, torch_pjrt
+        from torch_pjrt._runtime import tuning
+        os.sched_getaffinity = lambda _: set(range(6))
+        dist.init_process_group("xla")
+        assert tuning.threads() == 3 and "PJRT_NPROC" not in os.environ
+        """
+    )
+
+
 def test_under_srun_a_rank_sets_its_device_before_and_after_the_group_starts(run_ranks):
     run_ranks(
         """

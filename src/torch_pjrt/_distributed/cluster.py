@@ -1,7 +1,6 @@
 """Joins the processes of a torch.distributed job into one JAX cluster."""
 
 import atexit
-import functools
 import os
 import socket
 import sys
@@ -55,7 +54,7 @@ def _join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
     # Its handler would keep SIGTERM, with which torchrun stops the ranks, from ending the process.
     jax.config.update("jax_enable_preemption_service", False)
     cores = f"{socket.gethostname()} {sorted(os.sched_getaffinity(0))}"
-    tuning.share_cores(len(_ranks_with_the_same("cores", cores, store, rank, size)))
+    neighbours = _ranks_with_the_same("cores", cores, store, rank, size)
     jax.distributed.initialize(
         address,
         size,
@@ -67,7 +66,7 @@ def _join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         shutdown_timeout_seconds=_LINGER_SECONDS,
         coordinator_bind_address=address,
     )
-    _route_cpu_collectives(host, int(port))
+    _prepare_cpu_client(host, int(port), len(neighbours))
     watchdog.start()
     atexit.register(_at_exit)
 
@@ -105,7 +104,7 @@ def _free_port(host: str) -> int:
         return trial.getsockname()[1]
 
 
-def _route_cpu_collectives(host: str, port: int) -> None:
+def _prepare_cpu_client(host: str, port: int, processes_on_these_cores: int) -> None:
     """Have gloo listen on the interface that leads to the master. JAX would take that of the host's name."""
     if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
         return
@@ -117,8 +116,12 @@ def _route_cpu_collectives(host: str, port: int) -> None:
             route.connect(address)  # only looks the route up: nothing is sent
             where = {"hostname": route.getsockname()[0]}
     collectives = _jax.make_gloo_tcp_collectives(global_state.client, **where)  # type: ignore[arg-type]
-    factory = functools.partial(xla_bridge.make_cpu_client, collectives)
-    xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+
+    def make_client() -> Any:
+        with tuning.sharing_cores(processes_on_these_cores):
+            return xla_bridge.make_cpu_client(collectives)
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
 def _at_exit() -> None:

@@ -22,6 +22,7 @@ from torch_pjrt._graph.formulas import shape_at
 from torch_pjrt._graph.graph import Graph, Node
 from torch_pjrt._graph.plans import ForeachPlan
 from torch_pjrt._lowering import dtypes
+from torch_pjrt._lowering.cpu import padded_products
 from torch_pjrt._padding import expressions
 from torch_pjrt._padding.expressions import Range
 from torch_pjrt._passes import parts, shardings
@@ -123,6 +124,7 @@ class _Situation:
         unit = tuning.work_of_recording(client.platform())
         self._inputs: dict[Fit, Counter[tuple[Storage, Any]]] = {}
         self.step_cost, self.idle_work = _COMPILING_A_STEP * unit, _RECORDING_A_NODE * unit
+        self.products_skip_padding = padded_products.are_served() and not ArrayType.any_on_mesh
 
     def has_lasted(self, graph: Graph) -> bool:
         return state_of(self.job.device).families.has_lasted(graph)

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import torch
+
 from torch_pjrt._graph import outlines
 from torch_pjrt._graph.formulas import Formula, Shape
 from torch_pjrt._graph.plans import OpPlan
@@ -12,21 +14,35 @@ _PRODUCTS_LIKE_AN_ELEMENT = 32
 
 
 class Cost:
-    def __init__(self, fit: Fit) -> None:
+    def __init__(self, fit: Fit, products_skip_padding: bool = False) -> None:
+        """If they do, such a product takes as long at any bounds as it does at the example's sizes."""
         terms: Counter[tuple[int, ...]] = Counter()
         for (plan, sizes), count in Counter(zip(fit.example.plans, fit.sizes)).items():
             if not (sizes and isinstance(plan, OpPlan)):
                 terms[()] += count * plan.work
                 continue
             shapes = [numbers[: len(view.sizes)] for view, numbers in outlines.by_view(plan, sizes)]
+            products = Formula.product(_products(plan, shapes))
+            if products_skip_padding and _has_one_padded_axis(plan, shapes):
+                multiplications = products.at([seen[-1] for seen in fit.seen])
+                terms[()] += count * (plan.work + multiplications // _PRODUCTS_LIKE_AN_ELEMENT)
+                continue
             for elements in map(Formula.product, shapes):
                 terms[elements.variables] += count * elements.factor
-            products = Formula.product(_products(plan, shapes))
             terms[products.variables] += count * products.factor // _PRODUCTS_LIKE_AN_ELEMENT
         self._terms = [Formula(factor, variables) for variables, factor in terms.items()]
 
     def at(self, values: Sequence[int]) -> int:
         return sum([term.at(values) for term in self._terms])
+
+
+def _has_one_padded_axis(plan: OpPlan, shapes: Sequence[Shape]) -> bool:
+    """For a product of float32 matrices, whose columns are steady."""
+    operator, count = plan.signature.operator, len(plan.operands)
+    if operator.base not in ("mm", "addmm") or operator.outs or plan.operands[0].view.dtype != torch.float32:
+        return False
+    (rows, inner), (_, columns) = shapes[count - 2 : count]
+    return not (columns.variables or (rows.variables and inner.variables))
 
 
 def _products(plan: OpPlan, shapes: Sequence[Shape]) -> Shape:

@@ -57,6 +57,7 @@ class Situation(Protocol):
     member: Member
     step_cost: int  # of compiling one step, in the unit of `Cost`
     idle_work: int  # for each node. This much work takes no longer than recording does.
+    products_skip_padding: bool
 
     def has_lasted(self, graph: Graph) -> bool:
         """Whether that graph has come back often."""
@@ -129,7 +130,8 @@ class Family:
     def _reviewed(self, situation: Situation, best: Choice) -> Sizes | None:
         """Now and then, look for bounds that are worth a compile. They are used once a job fits in them."""
         fit, values = best.bucket.fit, best.variables
-        is_due = self._served == FIRST_REVIEW or self._served % RUNS_BETWEEN_REVIEWS == 0
+        interval = max(RUNS_BETWEEN_REVIEWS, 1 << self._served.bit_length() >> 3)  # a review reads all recent runs
+        is_due = self._served == FIRST_REVIEW or self._served % interval == 0
         if is_due and self._served >= min(self._runs // 4, MOST_REVIEWED):
             runs = [run for each, run in self._recent if each is fit]
             self._wanted = fit, best_bounds(runs, self._cost[fit].at)
@@ -207,7 +209,7 @@ class Family:
         if (values := fit.variables_of(situation.graph, situation.numbers)) is None:
             self.refusal = Unbounded("one of its views wraps around its storage's rows", 0)
             return None
-        cost = self._cost.get(fit) or Cost(fit)
+        cost = self._cost.get(fit) or Cost(fit, situation.products_skip_padding)
         most = tuple(map(max, self._most.get(fit, values), values, map(max, fit.seen)))
         # A size that has often been at its largest, such as a full batch, needs no room above that.
         is_capped = [seen.count(top) > 1 and seen[-1] <= top for seen, top in zip(fit.seen, most)]

@@ -25,6 +25,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 # Outside the main thread, glibc has heaps of 64 MiB, and gives one back as soon as it is empty.
 _LARGEST_KEPT_BY_THREADS = 32 << 20
 _LARGEST_COPIED_ALONE = 32 << 20  # more takes one thread longer than the others would spin
+_THREADS_VARIABLE = "PJRT_NPROC"
+_processes_on_these_cores = 1
 _keeps_freed_memory = False
 _launches: list[tuple[Callable[[], Any], Future[Any]]] = []
 
@@ -40,14 +42,21 @@ def prepare_process(platform: str) -> None:
 
 def threads() -> int:
     """How many XLA's CPU client has, which reads the same variables."""
-    chosen = os.environ.get("PJRT_NPROC", os.environ.get("NPROC", ""))
-    return max(1, int(chosen)) if chosen.isdecimal() else len(os.sched_getaffinity(0))
+    chosen = os.environ.get(_THREADS_VARIABLE, os.environ.get("NPROC", ""))
+    return max(1, int(chosen) if chosen.isdecimal() else len(os.sched_getaffinity(0)) // _processes_on_these_cores)
 
 
-def share_cores(processes: int) -> None:
-    """Before the client starts. Processes that each took every core would spin and wait on each other's."""
-    if processes > 1 and "NPROC" not in os.environ:
-        os.environ.setdefault("PJRT_NPROC", str(max(1, threads() // processes)))
+@contextlib.contextmanager
+def sharing_cores(processes: int) -> Iterator[None]:
+    """Make the CPU client in here. Processes that each took every core would spin and wait on each other's."""
+    global _processes_on_these_cores
+    _processes_on_these_cores, is_chosen = processes, _THREADS_VARIABLE in os.environ
+    os.environ.setdefault(_THREADS_VARIABLE, str(threads()))
+    try:
+        yield
+    finally:
+        if not is_chosen:
+            del os.environ[_THREADS_VARIABLE]
 
 
 def release_freed_memory() -> None:

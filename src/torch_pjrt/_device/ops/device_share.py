@@ -20,11 +20,16 @@ Stage = Callable[..., list[Array]]
 
 def record(label: str, stage: Stage, *tensors: torch.Tensor, **settings: Hashable) -> list[torch.Tensor]:
     """Record `stage(op, *arrays, **settings)` as one node, whose results' shapes are whatever it returns."""
-    return _function_for(label, stage, **settings)(tensors)
+    return _function_for(label, stage, False, **settings)(tensors)
+
+
+def record_check(label: str, stage: Stage, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    """For a stage that gives `x` back once it has passed. A new size then needs no trace."""
+    return _function_for(label, stage, True)([x, *others])[0]
 
 
 @functools.lru_cache(maxsize=1024)
-def _function_for(label: str, stage: Stage, **settings: Hashable) -> ArrayFunction:
+def _function_for(label: str, stage: Stage, is_check: bool, **settings: Hashable) -> ArrayFunction:
     lowering = Lowering(
         lambda op, _token, arrays, _numbers: stage(op, *arrays, **settings),
         label=f"aten::{label}",
@@ -32,6 +37,8 @@ def _function_for(label: str, stage: Stage, **settings: Hashable) -> ArrayFuncti
     )
 
     def prepare(tensors: list[torch.Tensor], _numbers: list[Any]) -> tuple[Lowering, list[View]]:
+        if is_check:
+            return lowering, [View.contiguous(tuple(tensors[0].shape), tensors[0].dtype)]
         op = Context((), None, lax.Precision.HIGHEST, client.platform(), None)
         arrays = [jax.ShapeDtypeStruct(tuple(tensor.shape), dtypes.to_numpy(tensor.dtype)) for tensor in tensors]
         with client.numerics():

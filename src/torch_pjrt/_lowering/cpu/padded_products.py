@@ -17,6 +17,10 @@ from torch_pjrt._lowering.dtypes import FLOAT32
 aten = torch.ops.aten
 
 
+def are_served() -> bool:
+    return library.serves() and choices.onednn_takes(FLOAT32)
+
+
 def product(
     lhs: Array, rhs: Array, summed: tuple[int, int], dim: int, factors: Sequence[tuple[Any, int]], precision: Any
 ) -> Array | None:
