@@ -1,4 +1,5 @@
 import os
+import shlex
 import subprocess
 
 import jax.numpy as jnp
@@ -63,9 +64,9 @@ def test_an_extension_with_only_a_cpu_kernel_takes_the_counted_fallback(tmp_path
         TORCH_LIBRARY(test_extension, m) { m.def("count_up(Tensor(a!) x) -> ()"); }
         TORCH_LIBRARY_IMPL(test_extension, CPU, m) { m.impl("count_up", count_up); }
     """)
-    root, compiler = os.path.dirname(torch.__file__), os.environ.get("CXX", "c++")
+    root, compiler = os.path.dirname(torch.__file__), shlex.split(os.environ.get("CXX", "c++"))
     flags = ["-std=c++20", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu"]
-    subprocess.run([compiler, source, "-o", built, *flags], check=True)
+    subprocess.run([*compiler, source, "-o", built, *flags], check=True)
     torch.ops.load_library(built)
     x = torch.ones(6, device="xla")
     torch.ops.test_extension.count_up(x[::2])
