@@ -34,7 +34,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/attention.py --rounds 5
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/ranks.py memory
-	$(BIN)/python benchmarks/ranks.py step
+	$(BIN)/python benchmarks/ranks.py step --size 100
 
 opinfo: SWEEP := $(BIN)/python tests/opinfo --jobs 2 --results $(VENV)/opinfo.jsonl --programs $(VENV)/opinfo-programs
 opinfo: $(VENV)/.dev
