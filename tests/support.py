@@ -52,11 +52,16 @@ def assert_matches_cpu(function, *arguments, grad=False, native=True, **toleranc
         assert torch_pjrt.metrics().fallbacks == fallbacks
 
 
+def arguments_to_run(source):
+    """For a new Python process, which collects garbage as seldom as this one."""
+    return ["-c", f"__import__('gc').set_threshold(*{gc.get_threshold()}); {textwrap.dedent(source)}"]
+
+
 def run_python(source, *, check=True, timeout=300, **variables):
     """Run `source` in a new process, with these environment variables changed. None unsets one."""
     environment = {name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None}
     done = subprocess.run(
-        [sys.executable, "-c", f"__import__('gc').set_threshold(*{gc.get_threshold()}); {textwrap.dedent(source)}"],
+        [sys.executable, *arguments_to_run(source)],
         env=environment,
         capture_output=True,
         text=True,

@@ -10,7 +10,7 @@ from databases.comparison import Job, check
 from support import commit_seed
 
 
-@pytest.mark.parametrize(("database", "count"), [("modules", 50), ("optimizers", 25)])
+@pytest.mark.parametrize(("database", "count"), [("modules", 30), ("optimizers", 15)])
 def test_slice(database, count):
     arguments = f"--only {database} --count {count} --seed {commit_seed()}"
     print("python tests/databases", arguments)

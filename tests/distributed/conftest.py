@@ -5,10 +5,10 @@ import os
 import subprocess
 import sys
 import tempfile
-import textwrap
 import time
 
 import pytest
+from support import arguments_to_run
 
 from torch_pjrt._distributed import loopback
 
@@ -69,7 +69,7 @@ def run_ranks():
         store = loopback.open_store()
         variables.update(MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True")
         ranks = [environment(devices, **loopback.variables(rank, size), **variables) for rank in range(size)]
-        done = run_together(["-c", textwrap.dedent(source)], ranks)
+        done = run_together(arguments_to_run(source), ranks)
         assert not check or all(each.returncode == 0 for each in done), "\n".join(each.stderr[-3000:] for each in done)
         return done
 

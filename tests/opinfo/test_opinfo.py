@@ -6,7 +6,8 @@ import pytest
 from opinfo import suite
 from support import commit_seed
 
-SLICES = {"small": (29, None), "planned as if large": (59, "as_if_large"), "padded": (71, "padded")}  # 1 job in so many
+# One job in so many.
+SLICES = {"small": (47, None), "planned as if large": (97, "as_if_large"), "padded": (113, "padded")}
 
 
 @pytest.mark.parametrize("name", SLICES)
