@@ -187,3 +187,12 @@ def test_memory_is_linear_in_the_length(monkeypatch):
     attention(*tensors, mask, dropout_p=0.1).sum().backward()
     assert tensors[2].grad.mean().item() == pytest.approx(1, abs=0.01)
     assert torch.xla.max_memory_allocated() - before < 4096 * 4096 * 4 / 2
+
+
+@pytest.mark.parametrize("batches", [[(), ()], [(2, 1), (2, 1)], [(), (2,)], [(2,), (1,)], [(2,), (2,)]])
+def test_a_transposed_query_gives_the_cpus_strides_at_any_rank(batches):
+    def strides(device):
+        query, key = (torch.randn(*batch, 3, 4, 8).to(device).transpose(-3, -2) for batch in batches)
+        return torch.nn.functional.scaled_dot_product_attention(query, key, key).stride()
+
+    assert strides("xla") == strides("cpu")

@@ -60,8 +60,11 @@ def _attention(
         if leading is not None:
             operands = _in_four_dimensions(*tensors, leading)
             out = fused.attend(Call(*operands, None, None, dropout_p, is_causal, scale, _allows_library(attn_mask)))
-            # The backward pass needs `out` as it is. For other ranks, torch lets callers write to the result.
-            return out if len(leading) == 2 else out.reshape(*leading, *out.shape[2:]).clone()
+            shared = 1 if enable_gqa else 2  # sizes, in a call that torch's fused kernels take
+            if all(x.ndim == 4 and x.shape[:shared] == leading[:shared] for x in (query, key, value)):
+                return out
+            # The backward pass needs `out` as it is. For other calls, torch's result is contiguous, and writable.
+            return out.reshape(*leading, *out.shape[2:]).clone(memory_format=torch.contiguous_format)
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     out = _ATTENTION._op_dk(composite, *tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if not out.is_nested and query.ndim == out.ndim == 4 and 0 < query.stride(1) < query.stride(2):
