@@ -31,3 +31,8 @@ class Cache(OrderedDict[K, V]):
             while len(self) > self.limit:
                 self.popitem(last=False)
         return value
+
+    def drop_oldest(self, count: int) -> None:
+        with contextlib.suppress(KeyError):
+            for _ in range(count):
+                self.popitem(last=False)

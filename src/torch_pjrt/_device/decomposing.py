@@ -91,7 +91,8 @@ def _is_on_device(value: Any) -> bool:
 def _capture(operator: Operator, arguments: Any, device: int) -> capture.Segment:
     stand_ins = map_leaves(lambda value: capture.stand_in(value) if _is_on_device(value) else value, arguments)
     inputs = list(filter(_is_on_device, leaves(stand_ins)))
-    return capture.capture(functools.partial(_results, operator, stand_ins), inputs, device)[0]
+    has_own_indices = all(x.is_floating_point() or x.is_complex() for x in inputs)  # so none is the user's
+    return capture.capture(functools.partial(_results, operator, stand_ins), inputs, device, has_own_indices)[0]
 
 
 def _results(operator: Operator, arguments: Sequence[Any]) -> list[Any]:

@@ -3,14 +3,14 @@
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from torch_pjrt import _lowering
 from torch_pjrt._cache import Cache
-from torch_pjrt._device import decomposing, fallback, functions
+from torch_pjrt._device import decomposing, fallback, functions, indices, integers
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.handlers import Handler, handlers, load_handlers
 from torch_pjrt._graph import operators
@@ -25,7 +25,7 @@ from torch_pjrt._runtime import source
 from torch_pjrt._shim import native
 
 MOST_SIGNATURES = 8192
-_ROUTE_BYTES = 8  # at the start of a call's key
+_ROUTE_BYTES = 8  # at the start of a call's key. The next one says whether its indices are known to be good.
 
 
 @dataclass
@@ -48,7 +48,7 @@ overridden: set[str] = set()  # ops whose xla kernel is a user's, which has to s
 def connect() -> None:
     _lowering.load_families()
     load_handlers()
-    callbacks = (resolve, _route_late, _fall_back, recorder.tape_for, recorder.hand_over, recorder.review)
+    callbacks = (resolve, _route_late, _fall_back, recorder.tape_for, recorder.hand_over, recorder.review, _settle)
     hidden_from_dynamo(type(source.file_roles).__missing__)
     native.connect(plans, source.file_roles, *map(hidden_from_dynamo, callbacks))  # type: ignore[arg-type]
     bases = {name.partition(".")[0] for name in (*handlers, *lowerings)}
@@ -71,9 +71,25 @@ def _add_route(route: Route) -> native.Route:
     with _adding:
         index = len(_routes)
         _routes.append(route)
+    return _as_native(index)
+
+
+def _as_native(route_id: int) -> native.Route:
+    route = _routes[route_id]
     mask = sum(1 << position for position in route.runtime)
     plans_each_value = route.lowering is not None and route.lowering.plans_each_value
-    return native.Route(index, mask, plans_each_value, bool(route.operator.written))
+    index_rule = None if route.lowering is None else indices.rule_for(route.operator)
+    return native.Route(route_id, mask, plans_each_value, bool(route.operator.written), index_rule)
+
+
+def _settle(route_id: int, index: torch.Tensor, size: int, ignored: int | None) -> bool:
+    return indices.settle(_routes[route_id].operator, index, size, ignored)
+
+
+def has_good_indices(operator: Operator, arguments: Sequence[Any]) -> bool:
+    """Judge a call's indices as its kernel would, but record nothing. The indexed tensor needs only its shape."""
+    route, schema = _as_native(route_id(operator.short_name)), operator.schema
+    return native.has_good_indices(route, schema.name, schema.overload_name, arguments)
 
 
 def _route_late(name: str, overload: str) -> native.Route | None:
@@ -106,9 +122,11 @@ def resolve(route_id: int, key: bytes, arguments: list[Any]) -> object:
     if (server := _servers.find(key)) is None:
         if key in plans:  # the route is intercepted
             return plans[key]
+        if key[_ROUTE_BYTES] and route.lowering is not None:
+            route = replace(route, lowering=indices.without_checks(route.lowering))
         answer = _decide(route, arguments, hashlib.blake2b(key[_ROUTE_BYTES:], digest_size=16).hexdigest())
         if isinstance(answer, Plan):
-            return plans.put(key, native.native_plan(answer))
+            return plans.put(key, native.native_plan(answer, *integers.derivation_of(answer, arguments)))
         server = _servers.put(key, answer)
     return server(arguments)
 

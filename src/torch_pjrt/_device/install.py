@@ -1,12 +1,16 @@
 """Makes the device known to torch, and starts it on first use."""
 
 import atexit
+import multiprocessing.util
+import os
+import sys
+import traceback
 import warnings
 from collections.abc import Callable
 
 import torch
 
-from torch_pjrt._device import guards, module, patches, profiler, serialization, sparse
+from torch_pjrt._device import guards, module, patches, profiler, saving, serialization, sparse
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._shim import native
 
@@ -18,6 +22,7 @@ def install() -> None:
     native.on_first_use(hidden_from_dynamo(start))
     torch._register_device_module("xla", module)
     serialization.register()
+    saving.install()
     guards.install()
     patches.apply()
     sparse.install()
@@ -48,14 +53,25 @@ def start() -> None:
         native.connect_marks(marks.Mark)
         native.open(count, client.total_memory())
         autograd.connect()
-        atexit.register(_shut_down)
+        atexit.register(_shut_down, native.fail_at_exit)
+        if multiprocessing.parent_process() is not None:  # a forked worker skips those functions
+            multiprocessing.util.Finalize(None, _shut_down, (_fail_now,), exitpriority=-1000)
         for callback in after_start:
             callback()
 
 
-def _shut_down() -> None:
+def _shut_down(fail: Callable[[], None]) -> None:
+    """An error that nothing has raised is printed, and fails the process."""
     from torch_pjrt._record import endings, known_plans, recorder
 
     if not native.forked():
         known_plans.known_plans.save()
-        endings.shut_down(recorder.Recorder.everyone)  # Python prints what it raises, and goes on exiting
+        if (failure := endings.shut_down(recorder.Recorder.everyone)) is not None:
+            traceback.print_exception(failure.exception(". The process ended before this error could be raised."))
+            fail()
+
+
+def _fail_now() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)

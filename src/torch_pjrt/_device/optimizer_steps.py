@@ -1,8 +1,8 @@
 """Makes an optimizer's step all or nothing, and cuts the tape after it.
 
-On the CPU, an error in the forward pass means that `step()` is never called. Here it is found later. So a step's
-ops are recorded as an update, whose writes the device leaves out after a failure, and what the step did on the
-host (counting, or making its state) is undone when the error is raised.
+On the CPU, an error in the forward pass means that `step()` is never called. Here it can be found later: in a region,
+or if memory runs out. So a step's ops are recorded as an update, whose writes the device leaves out after a failure, and
+what the step did on the host (counting, or making its state) is undone when the error is raised.
 """
 
 import functools
@@ -39,6 +39,11 @@ def _positions(me: recorder.Recorder) -> dict[int, int]:
     return {device: tape.start + len(tape) for device, tape in me.tapes.items()}
 
 
+def _plain_parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    plain = (torch.nn.Parameter, torch.Tensor)
+    return [p for group in optimizer.param_groups for p in group["params"] if type(p) in plain and not p.is_sparse]
+
+
 class _Snapshot:
     """An optimizer's state on the host, at the start of an update."""
 
@@ -64,11 +69,19 @@ class _Snapshot:
                 if type(value) is torch.Tensor and value.is_cpu and value.ndim == 0
             }
         self._counts = list(map(torch.Tensor.item, self._counters))
+        self._data = [(p, p.data) for p in _plain_parameters(optimizer)]
+
+    def note_end(self, me: recorder.Recorder) -> None:
+        self.end = _positions(me)
+        self._data = [(p, old) for p, old in self._data if p.data_ptr() != old.data_ptr()]
 
     def restore(self, optimizer: torch.optim.Optimizer, device: int) -> None:
         def is_affected(key: Any) -> bool:
             return isinstance(key, torch.Tensor) and key.device == torch.device("xla", device)
 
+        for parameter, old in self._data:  # an optimizer may assign `p.data`, and not write to it
+            if is_affected(parameter):
+                parameter.data = old
         if id(optimizer.state) != self._state_id:  # another state was loaded since
             return
         for key in list(filter(is_affected, optimizer.state)):
@@ -109,7 +122,7 @@ class _Updates:
 
     def pause(self) -> None:
         if (snapshot := self.running[-1].snapshot) is not None and not snapshot.end:
-            snapshot.end = _positions(self._me)
+            snapshot.note_end(self._me)
         self._enter(FORWARD, False)
 
     def end(self) -> None:
@@ -161,6 +174,8 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs
         return None
     if not any(getattr(p, "is_xla", False) for group in optimizer.param_groups for p in group["params"]):
         return None
+    if not getattr(recorder.current().updates, "running", None):
+        recorder.raise_due("optimizer.step() must not begin after an error")
     with native.Lock():
         me = recorder.current()
         updates = me.updates = me.updates or _Updates(me)

@@ -22,8 +22,8 @@ from torch_pjrt._graph.array_types import POISONED, ArrayType
 from torch_pjrt._graph.graph import BACKWARD
 from torch_pjrt._graph.plans import digest_of
 from torch_pjrt._lowering.context import Check
-from torch_pjrt._lowering.cpu import layouts
-from torch_pjrt._passes import numbers
+from torch_pjrt._lowering.cpu import layouts, subnormals
+from torch_pjrt._passes import chunks, numbers
 from torch_pjrt._passes.numbers import picker
 from torch_pjrt._runtime import client, executables, memory, tuning
 from torch_pjrt._runtime.source import Line
@@ -64,6 +64,7 @@ class Program:
         self._pick_passed = picker(self._passed)
         self.result_types: list[ArrayType] | None = None
         self.traced: Future[None] = Future()
+        self.chunk_edges: list[int] = []  # if it has any once it is built, its graph runs in parts instead
         self.has_interface = False  # it stays so if tracing fails
         self.built = executables.in_background(functools.partial(self._build, job.options, job.name, job.lines()))
 
@@ -102,6 +103,7 @@ class Program:
         finally:
             self._end_tracing()
         self.needs = memory.Needs.of(self.executable)
+        self.chunk_edges = chunks.chunk_edges(self.graph, self.needs.temporary)
         self._blocks = self.where.num_devices == 1 and tuning.prefers_own_thread(self.needs.allocated)
 
     def _description(self, name: str | None) -> str | None:
@@ -161,7 +163,8 @@ class Program:
             places = sorted(range(len(made)), key=lambda place: donors.get(made[place], len(self.types)))
             order, donated = [made[place] for place in places], frozenset(donors.values())
             given_up = [position for position, index in enumerate(self._passed) if index in donated]
-            traced = jax.jit(layouts.as_function(jaxpr, given_up if self.graph.has_update else ()))
+            function = layouts.as_function(jaxpr, given_up if self.graph.has_update else ())
+            traced = subnormals.kept_in(function, len(made)) if client.platform() == "cpu" else jax.jit(function)
 
             def main(*arguments: Any) -> list[Any]:
                 results = traced(*arguments, *[np.True_] * (not takes_status))

@@ -27,12 +27,14 @@ def schedule(state: DeviceState, job: Job, key: Key) -> Program | Unfinished | J
     """The job's program; or its padded form; or the parts that take its place; or why it is to be replayed."""
     if (program := state.programs.find(key)) is not None:
         is_built = program.built.done()
+        if is_built and program.chunk_edges:
+            return _in_chunks(state, job, key, program.chunk_edges)
         if not program.has_interface or program.serves(job):
             return program if is_built else Unfinished(program)
         if events.listeners:
             cause, position = differences.from_layout(job.graph, job.numbers, program.numbers)
             events.report("recompile", cause, job.line(position))
-        return Unfinished(state.programs.put(key, Program(job, program)))
+        return Unfinished(state.keep(key, Program(job, program)))
     if (split := state.splits.find((key, job.name is None))) is not None:
         return schedule(state, job, key) if _is_joined(state, job, key, split) else split.jobs_for(job)
     # Processes that share a mesh must all run one program, whatever else each has seen.
@@ -58,7 +60,15 @@ def schedule(state: DeviceState, job: Job, key: Key) -> Program | Unfinished | J
         return state.splits.put((key, True), split).jobs_for(job)
     if events.listeners:
         _explain_compile(state, job, key)
-    return Unfinished(state.programs.put(key, Program(job)))
+    return Unfinished(state.keep(key, Program(job)))
+
+
+def _in_chunks(state: DeviceState, job: Job, key: Key, edges: Sequence[int]) -> list[Job]:
+    events.report("cut", f"as one program, {len(edges) + 1} chunks would take memory at once", job.line(edges[0]))
+    split = Split(job.graph, parts.split_at(job.graph, edges))
+    split.varying = _varying_between(split.parts, job)
+    del state.programs[key]
+    return state.splits.put((key, job.name is None), split).jobs_for(job)
 
 
 def _is_joined(state: DeviceState, job: Job, key: Key, split: Split) -> bool:
@@ -72,7 +82,7 @@ def _is_joined(state: DeviceState, job: Job, key: Key, split: Split) -> bool:
         split.whole = Program(job)
     if split.runs < 2 * RUNS_BEFORE_JOINING:  # by a count and not when it is ready, so that runs repeat
         return False
-    state.programs.put(key, split.whole)
+    state.keep(key, split.whole)
     del state.splits[key, True]
     return True
 

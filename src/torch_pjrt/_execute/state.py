@@ -13,10 +13,12 @@ from torch_pjrt._passes.differences import Key
 from torch_pjrt._passes.families import Families
 from torch_pjrt._passes.history import History
 from torch_pjrt._passes.stable_stretches import StableStretches
+from torch_pjrt._runtime import memory
 from torch_pjrt._runtime.progress import Progress
 from torch_pjrt._shim import native
 
 MOST_PROGRAMS = 256
+FEWEST_PROGRAMS = 4  # that are kept, whatever they hold
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +43,7 @@ class Queue:
         self.progress: Progress | None = None  # while it waits for the compiler
 
     def fail(self, failure: Failure, when: int) -> None:
+        native.forget_contents()  # some writes that the host has followed may not be made
         if self.failure is None:
             self.failure, self.failed_at = failure, when
 
@@ -63,6 +66,15 @@ class DeviceState:
         self.history = History()
         self.families = Families()
         self.stable_stretches = StableStretches()
+
+    def keep(self, key: Key, program: Program) -> Program:
+        """Add a program. Old ones are dropped, on every device, while the process is short of memory mappings."""
+        while memory.is_short_of_mappings():
+            fullest = max((state.programs for state in (self, *_states.values())), key=len)
+            if len(fullest) <= FEWEST_PROGRAMS:
+                break
+            fullest.drop_oldest(max(1, len(fullest) // 8))
+        return self.programs.put(key, program)
 
 
 _states: dict[int, DeviceState] = {}

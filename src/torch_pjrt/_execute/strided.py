@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._graph.views import Steps, View, dense_tail
+from torch_pjrt._lowering.cpu.fusion import updated_in_place
 from torch_pjrt._runtime import client
 
 Offset = int | Array
@@ -160,10 +161,10 @@ def _put(elements: Array, steps: Steps, offset: Offset, value: Array) -> Array:
             chosen = lax.pad(lax.full(patch.shape, True), False, gaps)
             spread = lax.pad(patch, np.zeros((), patch.dtype), gaps)
             patch = lax.select(chosen, spread, lax.slice(elements, box.starts, box.limits))
-        return lax.dynamic_update_slice(elements, patch, box.starts)
+        return updated_in_place(elements, patch, box.starts)
     starts, run = _runs(steps, offset)
     if len(starts) == 1:
-        return lax.dynamic_update_slice(elements.ravel(), value.ravel(), [starts[0, 0]])
+        return updated_in_place(elements.ravel(), value.ravel(), [starts[0, 0]])
     numbers = lax.ScatterDimensionNumbers(
         update_window_dims=(1,), inserted_window_dims=(), scatter_dims_to_operand_dims=(0,)
     )

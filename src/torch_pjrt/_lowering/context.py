@@ -41,6 +41,7 @@ class Context:
     stream: tuple[Any, ...] | None  # a random op's seed and offset
     checks: list[Check] = field(default_factory=list)
     codes: list[Array] = field(default_factory=list)
+    has_good_indices: bool = False  # the host has made sure of them
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,6 +70,8 @@ class Context:
         self, index: Array, size: int, error_type: type[Exception] = IndexError, *, wraps: bool = False
     ) -> Array:
         """Require `index` to lie within `size`, and return it made safe. With `wraps`, -1 is the last."""
+        if self.has_good_indices:
+            return jnp.where(index < 0, index + size, index) if wraps else index
         holds = (index >= (-size if wraps else 0)) & (index < size)
         self.require(holds, error_type, f"index {{}} is out of bounds for size {size}", index)
         return jnp.where(holds, jnp.where(index < 0, index + size, index) if wraps else index, 0)

@@ -15,6 +15,7 @@ from torch_pjrt._cache import Cache
 from torch_pjrt._graph.arguments import Constant, Operand, leaves
 from torch_pjrt._graph.views import View, dense_tail
 from torch_pjrt._lowering.context import Spec
+from torch_pjrt._lowering.table import Lowering
 from torch_pjrt._record.calls import Call, Effects
 from torch_pjrt._record.probing.shape_rules import is_elementwise
 from torch_pjrt._shim import native
@@ -77,7 +78,7 @@ class _Example(NamedTuple):
 _examples = Cache[Hashable, _Example](4096)
 
 
-def likeness_of(call: Call) -> Likeness | None:
+def likeness_of(call: Call, lowering: Lowering) -> Likeness | None:
     """None for a call that has to be planned in full."""
     op, views = call.operator, [operand.view for operand in call.operands]
     base, work_out = op.base.removesuffix("_"), _WORKED_OUT.get(op.name)
@@ -103,7 +104,7 @@ def likeness_of(call: Call) -> Likeness | None:
                 sizes += [value] * is_large  # even a setting can be the size of a result
                 described.append(None if is_large and position in op.size_positions and not work_out else leaf)
     pattern = _ranks(sizes) if base in _BY_ORDER else tuple(map(sizes.index, sizes))
-    key = (op, torch.get_default_dtype(), tuple(described), pattern, tuple([min(size, 2) for size in sizes]))
+    key = (op, lowering, torch.get_default_dtype(), tuple(described), pattern, tuple([min(size, 2) for size in sizes]))
     return Likeness(key, sizes, [stride for view in views for stride in view.strides])
 
 

@@ -85,11 +85,11 @@ class Segment:
 
 
 @contextlib.contextmanager
-def _private_tapes() -> Iterator[dict[int, native.Tape]]:
+def _private_tapes(has_good_indices: bool) -> Iterator[dict[int, native.Tape]]:
     """They are this thread's, so a backward pass has to run on it. A signal handler's ops must not reach them."""
     captures = recorder.current().captures
     with native.Lock(), torch.autograd.set_multithreading_enabled(False):
-        was_paused = native.pause_draws(True)
+        was_paused, trusted = native.pause_draws(True), native.trust_indices(has_good_indices)
         captures.append({})
         native.switch_tapes(True)
         try:
@@ -98,6 +98,7 @@ def _private_tapes() -> Iterator[dict[int, native.Tape]]:
             captures.pop()
             native.switch_tapes(bool(captures))
             native.pause_draws(was_paused)
+            native.trust_indices(trusted)
 
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -106,14 +107,18 @@ def stand_in(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def capture(
-    function: Callable[[], Sequence[torch.Tensor | None]], parameters: Sequence[torch.Tensor], device: int
+    function: Callable[[], Sequence[torch.Tensor | None]],
+    parameters: Sequence[torch.Tensor],
+    device: int,
+    has_good_indices: bool = False,
 ) -> tuple[Segment, Sequence[torch.Tensor | None]]:
     """Capture `function`, which reads `parameters` (stand-ins) and returns its results.
 
     Any other tensor that it reads becomes a constant. Raises CutInCapture if it needs a value.
+    With `has_good_indices`, the caller vouches for every index, and none is checked.
     """
     outer = [tapes[device] for tapes in recorder.current().captures if device in tapes]
-    with _private_tapes() as tapes:
+    with _private_tapes(has_good_indices) as tapes:
         tape = recorder.tape_for(device)
 
         def source_of(storage: int) -> int:

@@ -72,7 +72,7 @@ def _plan_op(call: Call, lowering: Lowering, functional: Operator | None) -> OpP
     name = f"{shipped[lowering]} {call.key}" if lowering in shipped else None
     if name is not None and (known := known_plans.get(name)) is not None:
         return _intern(call, lowering, *known)
-    likeness = analogies.likeness_of(call) if name is not None and sizes_change(call) else None
+    likeness = analogies.likeness_of(call, lowering) if name is not None and sizes_change(call) else None
     if likeness is not None and (known := analogies.by_analogy(likeness)) is not None:
         return _intern(call, lowering, *known)
     effects = _effects_of(call, lowering, functional)

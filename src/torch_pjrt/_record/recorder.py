@@ -218,9 +218,11 @@ def sync(reason: str, wait: bool = False) -> None:
     recorder.cut(reason)
     if wait:
         recorder.finish()
-        endings.retire_ended_threads(Recorder.everyone, heir=recorder)
+        endings.retire_ended_threads(Recorder.everyone)
         arrivals.finish()
     recorder.raise_failures()
+    if wait:
+        endings.raise_orphan()
 
 
 def automatic_cut(reason: str) -> None:
@@ -231,6 +233,8 @@ def automatic_cut(reason: str) -> None:
 
 
 def before_backward() -> None:
+    """On the CPU, an error in the forward pass leaves every gradient as it was."""
+    raise_due("backward() must not begin after an error")
     recorder = current()
     if recorder.policy.automatic_cuts and not recorder.captures and not ArrayType.any_on_mesh:
         for device, tape in list(recorder.tapes.items()):
@@ -303,16 +307,18 @@ def padded_value_of(storage: int, device: int, reason: str) -> Value:
     raise AssertionError
 
 
-def raise_due_elsewhere(device: int, reason: str) -> None:
-    """A read on one device also brings out this thread's errors on the others. Hold no lock."""
+def raise_due(reason: str, but_for: int | None = None) -> None:
+    """Settle this thread's checks, on each device but one, and raise if any has failed. Hold no lock."""
     recorder = current()
-    for other in list(recorder.queues) if len(recorder.queues) > 1 and not recorder.captures else ():
-        if other != device:
-            if recorder.tapes[other].has_checks and recorder.policy.automatic_cuts:
-                recorder.cut(reason, other)
-            with lock_of(other):
-                executor.wait_for(recorder.queues[other], Value())
-            recorder.raise_failure(other)
+    for device, queue in list(recorder.queues.items()) if not recorder.captures else ():
+        if device == but_for:
+            continue
+        if recorder.tapes[device].has_forward_checks and recorder.policy.automatic_cuts:
+            recorder.cut(reason, device)
+        if queue.jobs or queue.flights:
+            with queue.state.lock:
+                executor.wait_for(queue, Value())
+        recorder.raise_failure(device)
 
 
 def assign(storage: int, device: int, value: Value) -> None:

@@ -83,8 +83,8 @@ def calls_python(program_text: str) -> bool:
 
 
 def _library_calls(program_text: str) -> set[str]:
-    """Those that JAX has to prepare. Our own is ready once the lowerings are loaded."""
-    return set(re.findall(r"custom_call @([\w.$]+)", program_text)) - {tuning.LIBRARY_CALL}
+    """Those that JAX has to prepare. Our own are ready once the lowerings are loaded."""
+    return set(re.findall(r"custom_call @([\w.$]+)", program_text)) - {tuning.LIBRARY_CALL, tuning.SUBNORMALS_CALL}
 
 
 def _compile(lowered: jax.stages.Lowered, overrides: dict[str, Any]) -> jax.stages.Compiled:

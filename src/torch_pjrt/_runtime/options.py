@@ -2,31 +2,61 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from torch_pjrt._runtime import client, tuning
+from torch_pjrt._runtime import client
 
 Setting = bool | int | float | str
 Options = tuple[tuple[str, Setting], ...]
 
-_EXACTNESS = {"xla_allow_excess_precision": False}  # or fused bfloat16 ops skip torch's rounding between them
+_DISABLED_PASSES = "xla_disable_hlo_passes"
+# Each of our options guards values. Beside its setting is what happens without it.
+_GUARDS: dict[str, tuple[Setting, str]] = {
+    "xla_allow_excess_precision": (False, "fused bfloat16 ops skip torch's rounding between them"),
+}
+_CPU_GUARDS: dict[str, tuple[Setting, str]] = {
+    "xla_cpu_enable_fast_min_max": (False, "maximum and minimum lose NaN"),
+    "xla_cpu_experimental_ynn_fusion_type": ("", "large reductions can lose NaN, give wrong values or crash"),
+    "xla_cpu_ftz": (False, "subnormal numbers become zero"),
+    # `_lowering/sealing.py` stops the rules that are known. Only this platform can do without all of them.
+    _DISABLED_PASSES: ("algsimp", "XLA's simplifier can change values"),
+}
+
+
+def _guards() -> dict[str, tuple[Setting, str]]:
+    return _GUARDS | _CPU_GUARDS if client.platform() == "cpu" else _GUARDS
 
 
 def with_defaults(options: Options) -> dict[str, Setting]:
-    return {**_defaults(), **dict(options)}
+    """The passes that the user disables are added to ours."""
+    defaults, given = _defaults(), dict(options)
+    if _DISABLED_PASSES in defaults and _DISABLED_PASSES in given:
+        given[_DISABLED_PASSES] = f"{defaults[_DISABLED_PASSES]},{given[_DISABLED_PASSES]}".rstrip(",")
+    return defaults | given
 
 
 @functools.cache
 def _defaults() -> dict[str, Setting]:
     """XLA drops options from time to time, and refuses those that it does not know."""
-    wanted = {**_EXACTNESS, **tuning.compile_options(client.platform())}
-    if _objection(wanted) is None:
-        return wanted
-    return {name: value for name, value in wanted.items() if _objection({name: value}) is None}
+    wanted = {name: setting for name, (setting, _) in _guards().items()}
+    for name in list(wanted) if _objection(wanted) else ():
+        if objection := _objection({name: wanted[name]}):
+            risk = _guards()[name][1]
+            warnings.warn(f"This XLA refuses the option {name}, without which {risk}: {objection}", stacklevel=1)
+            del wanted[name]
+    return wanted
+
+
+def _warn_of_lost_guards(options: Options) -> None:
+    for name, value in options:
+        setting, risk = _guards().get(name, (value, ""))
+        if value != setting and name != _DISABLED_PASSES:
+            warnings.warn(f"With the compile option {name}={value!r}, {risk}.", stacklevel=5)
 
 
 def validated(options: Mapping[str, Setting]) -> Options:
@@ -38,7 +68,9 @@ def validated(options: Mapping[str, Setting]) -> Options:
             raise ValueError(
                 f"Compile option {name!r} must be a string with a bool, int, float or str value: {value!r}"
             )
-    return tuple((name, _accepted_form(name, value)) for name, value in sorted(options.items()))
+    accepted = tuple((name, _accepted_form(name, value)) for name, value in sorted(options.items()))
+    _warn_of_lost_guards(accepted)
+    return accepted
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

@@ -19,6 +19,7 @@ import torch
 from torch_pjrt._runtime import client, settings
 
 LIBRARY_CALL = "torch_pjrt_library_call"  # the shim's entry for programs, and its name in them
+SUBNORMALS_CALL = "torch_pjrt_keep_subnormals"
 may_call_libraries = ContextVar("may_call_libraries", default=False)
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -71,14 +72,6 @@ def copy_on_host(target: torch.Tensor, source: torch.Tensor) -> None:
         torch.ops.torch_pjrt.copy_alone.default(target, source)
     else:
         target.copy_(source)
-
-
-def compile_options(platform: str) -> dict[str, bool | int | float | str]:
-    if platform != "cpu":
-        return {}
-    return {
-        "xla_cpu_enable_fast_min_max": False,  # or maximum and minimum lose NaN
-    }
 
 
 @contextlib.contextmanager

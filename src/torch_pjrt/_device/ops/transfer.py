@@ -87,6 +87,8 @@ def upload(target: torch.Tensor, source: torch.Tensor) -> None:
         array = client.put(array, sharding)
     client.count_upload(nbytes)
     recorder.assign(storage_id, target.device.index, value_with(array, sharding))
+    is_weight = source.requires_grad or target.requires_grad  # a mirror would only take memory
+    native.note_contents(storage_id, staging.view(target.dtype), not is_weight)
 
 
 def upload_zeros(target: torch.Tensor) -> None:
@@ -105,7 +107,7 @@ def host_view(tensor: torch.Tensor, reason: str) -> torch.Tensor:
     storage_id, nbytes, offset = native.locate(tensor)
     if client.platform() != "cpu" and nbytes > max(1 << 20, 4 * tensor.nbytes):
         return host_view(tensor.clone(), reason)
-    recorder.raise_due_elsewhere(tensor.device.index, reason)
+    recorder.raise_due(reason, but_for=tensor.device.index)
     with recorder.lock_of(tensor.device.index):
         value = recorder.padded_value_of(storage_id, tensor.device.index, reason)
         array = np.zeros(nbytes, np.uint8) if value.array is None else on_host(value)
@@ -122,4 +124,5 @@ def _moved(source: torch.Tensor, device: torch.device) -> torch.Tensor:
             array = client.put(value.array, client.sharding_of(device.index))
         # On the CPU platform the two arrays can share memory.
         recorder.assign(native.locate(moved)[0], device.index, value_with(array, pinned=True))
+        native.share_contents(native.locate(copied)[0], native.locate(moved)[0])
     return moved

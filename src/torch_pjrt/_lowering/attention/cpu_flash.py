@@ -47,7 +47,11 @@ def backward(
     grad: Array, results: Sequence[Array], query: Array, key: Array, value: Array, *mask: Array, **options: Any
 ) -> list[Array]:
     kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-    operands = [grad, query, *_enough_heads(query, key, value), results[0], logsumexp(*results[1:])]
+    out, largest, total = results
+    if mask and mask[0].dtype != bool:  # the total could be lost in the logarithm, so it goes into the gradient
+        grad = (grad / jnp.where(total == 0, 1, total)[..., None]).astype(grad.dtype)
+        total = jnp.minimum(total, 1)
+    operands = [grad, query, *_enough_heads(query, key, value), out, logsumexp(largest, total)]
     query_grad, *others = _run(kernel, operands, mask, [Spec(x.shape, x.dtype) for x in operands[1:4]], **options)
     return [query_grad, *(x.reshape(*key.shape[:2], -1, *key.shape[2:]).sum(2) for x in others)]
 

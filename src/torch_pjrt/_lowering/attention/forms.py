@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from torch_pjrt._lowering import sizes
-from torch_pjrt._lowering.attention import accelerators, blockwise, cpu_flash
+from torch_pjrt._lowering.attention import accelerators, blockwise, cpu_flash, isolation
 from torch_pjrt._lowering.attention.masking import Masking
 from torch_pjrt._lowering.attention.tiles import Attention, Saved
 from torch_pjrt._lowering.context import Context, Spec
 from torch_pjrt._lowering.dtypes import opmath
 
+_LARGEST_EXACT_LOGARITHM = 512  # float32 rounds it by 3e-5, and each weight is then off by as much
 _KERNELS: dict[str, Any] = {"cpu": cpu_flash, "gpu": accelerators.Cudnn(), "tpu": accelerators.Pallas()}
 
 
@@ -34,7 +35,11 @@ def forward(op: Context, query: Array, key: Array, value: Array, *options: Any) 
     masking, (scale, allows_library) = Masking(*options[:5]), options[5:]
     call = _library_call(op, query, key, value, masking, scale) if allows_library else None
     if call is None:
-        return blockwise.forward(_in_xla(op, query, key, masking, scale), query, key, value)[0]
+        attention = _in_xla(op, query, key, masking, scale)
+        if masking.windows is None:
+            return blockwise.forward(attention, query, key, value)[0]
+        out, *statistics = blockwise.forward(attention, query, key, isolation.finite_part(value))[0]
+        return [out + isolation.infinite_sums(value, masking.windows, query.shape[1]), *statistics]
 
     def portable(*operands: Array) -> Sequence[Array]:
         return forward(op, *_plain_arguments(operands, **call.options))
@@ -57,8 +62,19 @@ def backward(op: Context, query: Array, key: Array, value: Array, *options: Any)
     def portable(grad: Array, *rest: Array) -> Sequence[Array]:
         return backward(op, *_plain_arguments(rest[3:], **call.options), grad, rest[:3], False)
 
+    if masking.mask is not None and masking.mask.dtype != bool:
+        results = [results[0], *_exact_statistics(_in_xla(op, query, key, masking, scale), query, key, *results[1:])]
     earlier = list(zip([grad, *results], [0, 0, 0, 1]))
     return _either(call, by_library, portable, earlier, [Spec(x.shape, x.dtype) for x in (query, key, value)])
+
+
+def _exact_statistics(attention: Attention, query: Array, key: Array, largest: Array, total: Array) -> list[Array]:
+    """A library keeps one logarithm, in which a row's total is lost if a huge finite number hides all its keys."""
+
+    def again() -> list[Array]:
+        return blockwise.forward(attention, query, key, key[..., :1])[0][1:]
+
+    return lax.cond((abs(largest) > _LARGEST_EXACT_LOGARITHM).any(), again, lambda: [largest, total])
 
 
 def _in_xla(op: Context, query: Array, key: Array, masking: Masking, scale: Any) -> Attention:
@@ -66,7 +82,7 @@ def _in_xla(op: Context, query: Array, key: Array, masking: Masking, scale: Any)
         width = query.shape[3]
         scale = (jnp.asarray(width).astype(opmath(query.dtype)) if sizes.varies(width) else width) ** -0.5
     is_one_tile = blockwise.is_one_tile(op.platform, query.shape[2], key.shape[2])
-    return Attention(op, masking if is_one_tile else masking.at_bounds(), scale)
+    return Attention(op, masking if is_one_tile else masking.at_bounds(), scale, masking.windows is not None)
 
 
 def _library_call(

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_pjrt._lowering.attention.isolation import finite_part
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import opmath
+from torch_pjrt._lowering.sealing import sealed
 
 
 class Span(NamedTuple):
@@ -103,11 +105,12 @@ class Attention(NamedTuple):
     op: Context
     rule: Rule
     scale: Any
+    isolates: bool = False  # whether a NaN that is hidden from a query has no effect on it
 
     def forward(
         self, query: Array, key: Array, value: Array, tile: Tile, earlier: Softmax | None = None
     ) -> tuple[Softmax, Array | None]:
-        scores, code = self._scores(self._by_key(query, key) * self.scale, tile)
+        scores, code = self._scores(sealed(self._by_key(query, key) * self.scale), tile)
         largest = scores.max(3) if earlier is None else jnp.maximum(earlier.largest, scores.max(3))
         weights = lax.exp(scores - _shift(largest))
         weighted, total = self._over_keys(self.rule.dropped(weights, tile), value), weights.sum(3)
@@ -120,14 +123,20 @@ class Attention(NamedTuple):
         self, saved: Saved, key: Array, value: Array, tile: Tile, sums: list[Array]
     ) -> tuple[Array, Array, Array, list[Array]]:
         """The tile's share of the gradients of its queries, keys and values, and the rule's new `sums`."""
-        products = self._by_key(saved.query, key) * self.scale
-        weights = lax.exp(self._scores(products, tile)[0] - _shift(saved.largest)) * (1 / _divisor(saved.total))
+        products = sealed(self._by_key(saved.query, key) * self.scale)
+        scores = self._scores(products, tile)[0]
+        weights = lax.exp(scores - _shift(saved.largest)) * (1 / _divisor(saved.total))
         grad = weights * (self.rule.dropped(self._by_key(saved.grad, value), tile) - saved.along[..., None])
         grad, sums = self.rule.pull_back(products, grad, tile, sums)
+        weights, query, out_grad = self.rule.dropped(weights, tile), saved.query, saved.grad
+        if self.isolates:
+            weights = jnp.where(jnp.isfinite(out_grad).all(3, keepdims=True), weights, np.nan)
+            grad, weights = (jnp.where(scores == -np.inf, 0, x) for x in (grad, weights))
+            key, query, out_grad = map(finite_part, (key, query, out_grad))
         return (
             self._over_keys(grad, key) * self.scale,
-            self._over_queries(grad, saved.query, key.shape[1]) * self.scale,
-            self._over_queries(self.rule.dropped(weights, tile), saved.grad, key.shape[1]),
+            self._over_queries(grad, query, key.shape[1]) * self.scale,
+            self._over_queries(weights, out_grad, key.shape[1]),
             sums,
         )
 

@@ -1,9 +1,12 @@
 """Steers XLA's fusion, which on the CPU platform takes no notice of optimization barriers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from torch_pjrt._lowering.elementwise.division import exact_divide
 from torch_pjrt._runtime import client
@@ -17,3 +20,23 @@ def computed_once(x: Array) -> Array:
 def never_repeated(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """For what XLA takes to be cheap: it would work out a table of sines again for each head of each layer."""
     return lambda x: computed_once(function(x)) if client.platform() == "cpu" and x.dtype.kind == "f" else function(x)
+
+
+def as_one_step(function: Callable[..., list[Array]], *arguments: Any) -> list[Array]:
+    """Call `function` so that XLA fuses nothing into the call or out of it, and copies no array for it."""
+    first, *others = jax.jit(function)(*arguments)
+    return [set_xla_metadata(first, inlineable=False), *others]  # this marks the op that gave it
+
+
+def updated_in_place(array: Array, patch: Array, starts: Sequence[Any]) -> Array:
+    """Return `lax.dynamic_update_slice`, also for a patch that is computed from another part of `array`.
+
+    The CPU platform can fuse that computation into the write, and then reads what it has already overwritten.
+    """
+    if client.platform() != "cpu" or patch.size == 1:
+        return lax.dynamic_update_slice(array, patch, starts)
+    return as_one_step(_update, array, patch, *starts)[0]
+
+
+def _update(array: Array, patch: Array, *starts: Array) -> list[Array]:
+    return [lax.dynamic_update_slice(array, patch, starts)]

@@ -10,7 +10,9 @@ from jax import Array, lax
 from torch_pjrt._lowering.axes import axes_of
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, widen
-from torch_pjrt._lowering.elementwise.pointwise import pointwise
+from torch_pjrt._lowering.elementwise.extremes import exp
+from torch_pjrt._lowering.elementwise.pointwise import arithmetic, pointwise
+from torch_pjrt._lowering.sealing import sealed
 from torch_pjrt._lowering.table import lowers
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -41,7 +43,7 @@ def _elu_backward(grad: Array, alpha: Array, scale: Array, input_scale: Array, i
 
 
 def _softplus(x: Array, beta: Array, threshold: Array) -> Array:
-    return jnp.where(x * beta > threshold, x, lax.log1p(lax.exp(x * beta)) / beta)
+    return jnp.where(x * beta > threshold, x, lax.log1p(exp(x * beta)) / beta)
 
 
 def _softplus_backward(grad: Array, x: Array, beta: Array, threshold: Array) -> Array:
@@ -49,7 +51,7 @@ def _softplus_backward(grad: Array, x: Array, beta: Array, threshold: Array) -> 
 
 
 def log_sigmoid(x: Array) -> Array:
-    return jnp.minimum(x, 0) - lax.log1p(lax.exp(-abs(x)))
+    return jnp.minimum(x, 0) - lax.log1p(exp(-abs(x)))
 
 
 pointwise("relu", lambda x: jnp.maximum(x, 0))
@@ -59,7 +61,7 @@ pointwise("leaky_relu", lambda x, slope: jnp.where(x > 0, x, x * slope))
 pointwise("leaky_relu_backward", lambda grad, x, slope, _: jnp.where(x > 0, grad, grad * slope))
 pointwise("hardtanh", lambda x, low, high: jnp.minimum(jnp.maximum(x, low), high))
 pointwise("hardtanh_backward", lambda grad, x, low, high: jnp.where((x <= low) | (x >= high), 0, grad))
-pointwise("sigmoid", lax.logistic)
+arithmetic("sigmoid", lax.logistic)
 pointwise("sigmoid_backward", lambda grad, y: grad * jnp.conj((1 - y) * y))
 pointwise("tanh_backward", lambda grad, y: grad * jnp.conj(1 - y * y))
 pointwise("silu", lambda x: x * lax.logistic(x))
@@ -126,21 +128,22 @@ lowers("rrelu_with_noise_", runtime=["*"], plans_each_value=True)(lambda *argume
 
 
 def _shifted(x: Array, axes: tuple[int, ...]) -> Array:
+    x = sealed(x)
     return x - jnp.max(x, axes, keepdims=True, initial=-np.inf)
 
 
 @lowers("_softmax")
 def softmax(op: Context, x: Array, dim: int, _half_to_float: bool) -> Array:
-    exponentials = lax.exp(_shifted(widen(x), axes_of(x, dim)))
-    return convert(exponentials / exponentials.sum(axes_of(x, dim), keepdims=True), op.dtype)
+    exponentials = exp(_shifted(widen(x), axes_of(x, dim)))
+    return convert(sealed(exponentials / exponentials.sum(axes_of(x, dim), keepdims=True)), op.dtype)
 
 
 @lowers("_safe_softmax")
 def safe_softmax(op: Context, x: Array, dim: int, _dtype: object) -> Array:
     """Attention's softmax: a row that is masked out entirely gives zeros."""
-    x, axes = widen(convert(x, op.dtype)), axes_of(x, dim)
+    x, axes = sealed(widen(convert(x, op.dtype))), axes_of(x, dim)
     largest = jnp.max(x, axes, keepdims=True, initial=-np.inf)
-    exponentials = lax.exp(x - jnp.where(largest == -np.inf, 0, largest))
+    exponentials = exp(x - jnp.where(largest == -np.inf, 0, largest))
     total = exponentials.sum(axes, keepdims=True)
     return convert(exponentials / jnp.where(total == 0, 1, total), op.dtype)
 
@@ -160,7 +163,7 @@ def softmax_backward(op: Context, grad: Array, y: Array, dim: int, _input_dtype:
 @lowers("_log_softmax_backward_data")
 def log_softmax_backward(op: Context, grad: Array, y: Array, dim: int, _input_dtype: object) -> Array:
     grad, y = widen(grad), widen(y)
-    return convert(grad - lax.exp(y) * grad.sum(axes_of(y, dim), keepdims=True), op.dtype)
+    return convert(grad - exp(y) * grad.sum(axes_of(y, dim), keepdims=True), op.dtype)
 
 
 @lowers("_masked_softmax")

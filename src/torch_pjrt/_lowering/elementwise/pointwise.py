@@ -12,7 +12,9 @@ from jax import Array, lax
 from torch_pjrt._lowering.context import Context, Unsupported
 from torch_pjrt._lowering.cpu import fusion
 from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
+from torch_pjrt._lowering.elementwise import extremes
 from torch_pjrt._lowering.elementwise.division import divide, exact_divide
+from torch_pjrt._lowering.sealing import sealed
 from torch_pjrt._lowering.table import lowers
 
 
@@ -22,6 +24,11 @@ def pointwise(names: str, function: Callable[..., Array], runtime: Sequence[str]
     @lowers(names, runtime=["*", *runtime])
     def lower(op: Context, *arguments: Any) -> Array:
         return convert(function(*(widen(a, op.dtype) if isinstance(a, Array) else a for a in arguments)), op.dtype)
+
+
+def arithmetic(names: str, function: Callable[..., Array]) -> None:
+    """A pointwise op that compilers have rules for, by which they would merge it with the next."""
+    pointwise(names, lambda *arguments: sealed(function(*arguments)))
 
 
 def unconverted(names: str, function: Callable[..., Array]) -> None:
@@ -57,11 +64,11 @@ def _log2(x: Array) -> Array:
     if x.dtype.kind == "c":
         return jnp.log2(x)
     mantissa, exponent = jnp.frexp(x)
-    return jnp.where(mantissa == 0.5, convert(exponent - 1, x.dtype), jnp.log2(x))
+    return jnp.where(mantissa == 0.5, convert(exponent - 1, x.dtype), extremes.log(x) / math.log(2))
 
 
 def _log10(x: Array) -> Array:
-    rough = jnp.log10(x)
+    rough = extremes.log(x) / math.log(10)
     return rough if x.dtype.kind == "c" else jnp.where(x == 10 ** jnp.round(rough), jnp.round(rough), rough)
 
 
@@ -76,34 +83,34 @@ def _gcd(a: Array, b: Array) -> Array:
 
 for _name in ["sin", "cos", "tan"]:
     pointwise(_name, fusion.never_repeated(getattr(lax, _name)))
-for _name in ["asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"]:
+for _name in ["asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]:
     pointwise(_name, getattr(lax, _name))
-for _name in ["exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "erf", "erfc", "neg"]:
+for _name in ["expm1", "log1p", "erf", "neg"]:
     pointwise(_name, getattr(lax, _name))
+for _name in ["log", "tanh", "erfc"]:
+    pointwise(_name, getattr(extremes, _name))
 for _name in ["ceil", "floor", "trunc", "round"]:
     pointwise(_name, _whole_numbers_stay(getattr(jnp, _name)))
-for _name in ["maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "reciprocal", "bitwise_not"]:
+for _name in ["maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "bitwise_not"]:
     pointwise(_name, getattr(jnp, _name))
 for _name in ["bitwise_and", "bitwise_or", "bitwise_xor"]:
     pointwise(f"{_name}.Tensor", getattr(jnp, _name))
-for _name in [
-    "logical_and",
-    "logical_or",
-    "logical_xor",
-    "logical_not",
-    "isnan",
-    "isinf",
-    "abs",
-]:
+for _name in ["logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf"]:
     unconverted(_name, getattr(jnp, _name))
 for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
     comparison(_name, getattr(operator, _name))
 
-pointwise("add.Tensor add.Scalar", lambda a, b, alpha=None: a + (b if alpha is None else alpha * b))
-pointwise("sub.Tensor sub.Scalar", lambda a, b, alpha=1: a - alpha * b)
-pointwise("rsub.Tensor rsub.Scalar", lambda a, b, alpha: b - alpha * a)
-pointwise("mul.Tensor mul.Scalar", jnp.multiply)
-pointwise("div.Tensor div.Scalar", divide)
+arithmetic("add.Tensor add.Scalar", lambda a, b, alpha=None: a + (b if alpha is None else alpha * b))
+arithmetic("sub.Tensor sub.Scalar", lambda a, b, alpha=1: a - alpha * b)
+arithmetic("rsub.Tensor rsub.Scalar", lambda a, b, alpha: b - alpha * a)
+arithmetic("mul.Tensor mul.Scalar", jnp.multiply)
+arithmetic("div.Tensor div.Scalar", divide)
+arithmetic("reciprocal", jnp.reciprocal)
+arithmetic("exp", extremes.exp)
+arithmetic("exp2", lambda x: lax.pow(jnp.full_like(x, 2), x))
+arithmetic("sqrt", lax.sqrt)
+arithmetic("rsqrt", extremes.rsqrt)
+unconverted("abs", lambda x: sealed(jnp.abs(x)))
 pointwise("addcmul", lambda x, a, b, value: x + value * a * b)
 pointwise("addcdiv", lambda x, a, b, value: x + value * a / b)
 pointwise("lerp.Scalar lerp.Tensor", _lerp)
@@ -119,7 +126,6 @@ pointwise("gcd", _gcd)
 pointwise("conj_physical _conj_physical", jnp.conj)
 unconverted("complex", lambda real, imaginary: lax.complex(*jnp.broadcast_arrays(real, imaginary)))
 unconverted("signbit", jnp.signbit)
-pointwise("exp2", lambda x: lax.pow(jnp.full_like(x, 2), x))
 pointwise("bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar", jnp.left_shift)
 pointwise("bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar", jnp.right_shift)
 
@@ -222,7 +228,7 @@ def divide_and_round(op: Context, a: Array, b: Any, mode: str | None) -> Array:
     a, b = _division_operands(op, a, b)
     if not is_inexact(a.dtype):
         return lax.div(a, b)
-    return convert(divide(a, b), op.dtype) if mode is None else jnp.trunc(convert(exact_divide(a, b), op.dtype))
+    return convert(sealed(divide(a, b)), op.dtype) if mode is None else jnp.trunc(convert(exact_divide(a, b), op.dtype))
 
 
 @lowers("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", runtime=["self"], constant=["other"])
@@ -249,13 +255,16 @@ def _integer_power(base: Array, exponent: Array) -> Array:
 
 @lowers("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", runtime=["self"], constant=["exponent"])
 def power(op: Context, base: Array, exponent: Any) -> Array:
-    base = widen(base, op.dtype)
     if op.dtype == np.bool_:
-        return base | ~convert(exponent, op.dtype)
+        return widen(base, op.dtype) | ~convert(exponent, op.dtype)
+    return convert(sealed(_power(op, widen(base, op.dtype), exponent)), op.dtype)
+
+
+def _power(op: Context, base: Array, exponent: Any) -> Array:
     if isinstance(exponent, int | float) and math.isfinite(exponent):
         if exponent == int(exponent) and (abs(exponent) <= 4 or not is_inexact(op.dtype)):
-            return convert(lax.integer_pow(base, int(exponent)), op.dtype)
+            return lax.integer_pow(base, int(exponent))
         if abs(exponent) == 0.5:
-            return convert(lax.sqrt(base) if exponent > 0 else lax.rsqrt(base), op.dtype)
+            return lax.sqrt(base) if exponent > 0 else extremes.rsqrt(base)
     exponent = widen(exponent, op.dtype)
-    return convert(jnp.power(base, exponent) if is_inexact(op.dtype) else _integer_power(base, exponent), op.dtype)
+    return jnp.power(base, exponent) if is_inexact(op.dtype) else _integer_power(base, exponent)

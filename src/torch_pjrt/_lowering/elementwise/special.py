@@ -10,6 +10,7 @@ from jax.scipy import special
 
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, widen
+from torch_pjrt._lowering.elementwise import extremes
 from torch_pjrt._lowering.elementwise.pointwise import pointwise
 from torch_pjrt._lowering.numbers import Number, by_value
 from torch_pjrt._lowering.table import lowers
@@ -38,7 +39,7 @@ def _times_logarithm(logarithm: Callable[[Array], Array]) -> Callable[[Array, Ar
 def _logit(x: Array, eps: Array | None) -> Array:
     if eps is not None:
         x = jnp.where(eps < 0, x, jnp.where(x < eps, eps, jnp.where(x > 1 - eps, 1 - eps, x)))
-    return lax.log(x / (1 - x))
+    return extremes.log(x / (1 - x))
 
 
 def _logit_backward(grad: Array, x: Array, eps: Array | None) -> Array:
@@ -130,11 +131,11 @@ def _log_ndtr(x: Array) -> Array:
 
 
 pointwise("logaddexp", log_add_exp)
-pointwise("xlogy.Tensor", _times_logarithm(lax.log))
+pointwise("xlogy.Tensor", _times_logarithm(extremes.log))
 pointwise("special_xlog1py", _times_logarithm(lax.log1p))
 pointwise("logit", _logit, runtime=["eps"])
 pointwise("logit_backward", _logit_backward, runtime=["eps"])
-pointwise("lgamma", lax.lgamma)
+pointwise("lgamma", lambda x: jnp.where(abs(x) < np.finfo(x.dtype).tiny, -extremes.log(abs(x)), lax.lgamma(x)))
 pointwise("digamma", _digamma)
 pointwise("special_zeta", _zeta)
 pointwise("igamma", _incomplete_gamma(lax.igamma, at_zero=0))

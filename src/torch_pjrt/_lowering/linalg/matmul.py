@@ -35,12 +35,12 @@ def _is_one(factor: Number) -> bool:
 
 def _scaled_sum(op: Context, bias: Array, total: Array, beta: Number, alpha: Number) -> Array:
     def scaled(x: Array, factor: Number) -> Array:
-        return x if _is_one(factor) else x * convert(factor, x.dtype)
+        """As in BLAS, a term whose factor is 0 is left out, with any NaN that it holds."""
+        if isinstance(factor, Array):
+            return jnp.where(factor == 0, 0, x * convert(factor, x.dtype))
+        return x if factor == 1 else jnp.zeros_like(x) if factor == 0 else x * convert(factor, x.dtype)
 
-    total, bias = scaled(total, alpha), scaled(convert(bias, total.dtype), beta)
-    if isinstance(beta, Array):
-        return convert(jnp.where(beta == 0, total, total + bias), op.dtype)
-    return convert(total if beta == 0 else total + bias, op.dtype)  # with a beta of 0, a NaN in the bias is ignored
+    return convert(scaled(total, alpha) + scaled(convert(bias, total.dtype), beta), op.dtype)
 
 
 @lowers("mm bmm mv dot mm.dtype bmm.dtype")

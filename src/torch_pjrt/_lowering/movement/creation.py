@@ -13,6 +13,8 @@ from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath
 from torch_pjrt._lowering.elementwise.division import exact_divide
 from torch_pjrt._lowering.table import lowers
 
+_USUAL_BETA = 12.0
+
 
 @lowers("copy_", overwrites=True)
 @lowers("fill_.Scalar fill_.Tensor", overwrites=True, runtime=["*"])
@@ -75,12 +77,17 @@ def logspace(op: Context, start: Array, end: Array, steps: int, base: Array) -> 
 
 
 @lowers("kaiser_window.beta", runtime=["beta"])
-def kaiser_window(op: Context, length: int, periodic: bool, beta: Array, *_: Any) -> Array:
+def kaiser_window(op: Context, length: int, periodic: bool, beta: Array | float, *_: Any) -> Array:
     if length <= 1:
         return jnp.ones(op.shape, op.dtype)
     middle, peak = (length - 1 + periodic) / 2, convert(beta, opmath(op.dtype))
     offsets = (jnp.arange(length, dtype=peak.dtype) - middle) / middle
     return convert(special.i0(peak * jnp.sqrt(abs(1 - offsets * offsets))) / special.i0(peak), op.dtype)
+
+
+# torch's own would call its kernel for the last form directly, and it has none for this device.
+lowers("kaiser_window.periodic")(lambda op, length, periodic, *_: kaiser_window(op, length, periodic, _USUAL_BETA))
+lowers("kaiser_window")(lambda op, length, *_: kaiser_window(op, length, True, _USUAL_BETA))
 
 
 def _triangle_indices(op: Context, first: Array, end: Array) -> Array:

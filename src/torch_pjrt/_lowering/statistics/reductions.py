@@ -15,6 +15,7 @@ from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath, widen
 from torch_pjrt._lowering.elementwise.division import divide
 from torch_pjrt._lowering.elementwise.special import log_add_exp
 from torch_pjrt._lowering.numbers import Number, by_value
+from torch_pjrt._lowering.sealing import sealed
 from torch_pjrt._lowering.table import lowers
 
 Dims = int | Sequence[int] | None
@@ -44,10 +45,11 @@ def _product(x: Array, axes: Axes) -> Array:
 
 
 def _mean(x: Array, axes: Axes) -> Array:
-    return divide(x.sum(axes), jnp.asarray(count_of(x, axes), x.dtype))
+    return sealed(divide(x.sum(axes), jnp.asarray(count_of(x, axes), x.dtype)))
 
 
 def _log_sum_exp(x: Array, axes: Axes) -> Array:
+    x = sealed(x)
     largest = x.real.max(axes, keepdims=True, initial=-np.inf)
     shift = jnp.where(jnp.isinf(largest), 0, largest)
     return lax.log(lax.exp(x - shift).sum(axes, keepdims=True)) + shift
@@ -143,14 +145,23 @@ _running_extreme("cummax", lax.cummax)
 _running_extreme("cummin", lax.cummin)
 
 
+def center_of(x: Array, axes: Axes) -> Array:
+    """Return the mean, with its axes kept. It is counted from the first element, so that a constant is its own."""
+    if 0 in x.shape:
+        return x.mean(axes, keepdims=True)
+    first = lax.slice(x, [0] * x.ndim, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    first = jnp.where(jnp.isfinite(first), first, 0)
+    return sealed(first + (x - first).mean(axes, keepdims=True))
+
+
 def _variance(x: Array, dims: Dims, correction: Number | None) -> tuple[Array, Array]:
-    x, axes = widen(x), axes_of(x, dims)
-    mean = jnp.expand_dims(_mean(x, axes), axes)
+    x, axes = sealed(widen(x)), axes_of(x, dims)
+    mean = center_of(x, axes)
     squares = ((x - mean) * jnp.conj(x - mean)).real.sum(axes)
     count = count_of(x, axes)
     given = jnp.asarray(count, squares.dtype) if sizes.varies(count) else count
     freedom = convert(given - (1 if correction is None else correction), squares.dtype)
-    return divide(squares, jnp.maximum(freedom, 0)), mean
+    return sealed(divide(squares, jnp.maximum(freedom, 0))), mean
 
 
 def _spread(name: str, from_variance: Callable[[Array], Array]) -> None:
@@ -162,7 +173,7 @@ def _spread(name: str, from_variance: Callable[[Array], Array]) -> None:
 
 
 _spread("var", lambda variance: variance)
-_spread("std", lax.sqrt)
+_spread("std", lambda variance: sealed(lax.sqrt(variance)))
 
 
 def p_norm(size: Array, order: Number, axes: Axes, takes_root: bool = True) -> Array:
@@ -190,7 +201,7 @@ def _magnitudes(op: Context, x: Array) -> Array:
 
 @lowers("linalg_vector_norm", constant=["ord"])
 def vector_norm(op: Context, x: Array, order: Number, dims: Dims = None, *_: Any) -> Array:
-    return convert(p_norm(_magnitudes(op, x), order, axes_of(x, dims)), op.dtype).reshape(op.shape)
+    return convert(sealed(p_norm(_magnitudes(op, x), order, axes_of(x, dims))), op.dtype).reshape(op.shape)
 
 
 @lowers("linalg__powsum", constant=["ord"])

@@ -35,6 +35,12 @@ def _fitted(values: Array, spec: Any) -> Array:
     return convert(values, spec.dtype) if values.shape == spec.shape else jnp.zeros(spec.shape, spec.dtype)
 
 
+def _check_offsets(op: Context, offsets: Array, indices: Array) -> None:
+    op.require(offsets[:1] == 0, RuntimeError, "offsets[0] has to be 0, but got {}", offsets[:1])
+    op.require(offsets <= indices.size, RuntimeError, f"offset {{}} is beyond the {indices.size} indices", offsets)
+    op.require(offsets[:-1] <= offsets[1:], RuntimeError, "offsets must not decrease, but fall to {}", offsets[1:])
+
+
 @lowers("_embedding_bag _embedding_bag_forward_only", runtime=["padding_idx"])
 def embedding_bag(
     op: Context,
@@ -49,9 +55,8 @@ def embedding_bag(
     padding_index: Array,
 ) -> list[Array]:
     count, indices = op.shape[0], indices.ravel()
-    op.require(offsets[:1] == 0, RuntimeError, "offsets[0] has to be 0, but got {}", offsets[:1])
-    op.require(offsets <= indices.size, RuntimeError, f"offset {{}} is beyond the {indices.size} indices", offsets)
-    op.require(offsets[:-1] <= offsets[1:], RuntimeError, "offsets must not decrease, but fall to {}", offsets[1:])
+    if not op.has_good_indices:
+        _check_offsets(op, offsets, indices)
     bags = _bags(indices, offsets, count, padding_index)
     rows = widen(_rows(weight, op.checked_index(indices, len(weight), RuntimeError)))
     sizes = jax.ops.segment_sum(jnp.ones_like(bags), bags, count)

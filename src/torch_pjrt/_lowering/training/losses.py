@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, widen
+from torch_pjrt._lowering.elementwise import extremes
 from torch_pjrt._lowering.elementwise.activations import log_sigmoid
 from torch_pjrt._lowering.numbers import Number
 from torch_pjrt._lowering.primitives import one_hot, one_hot_matrix
@@ -90,7 +91,7 @@ def binary_cross_entropy(op: Context, x: Array, target: Array, weight: Array | N
     x, target = widen(x), widen(target).reshape(x.shape)
     op.require((x >= 0) & (x <= 1), RuntimeError, "all elements of input should be between 0 and 1")
     op.require((target >= 0) & (target <= 1), RuntimeError, "all elements of target should be between 0 and 1")
-    losses = (target - 1) * jnp.maximum(lax.log1p(-x), -100) - target * jnp.maximum(lax.log(x), -100)
+    losses = (target - 1) * jnp.maximum(lax.log1p(-x), -100) - target * jnp.maximum(extremes.log(x), -100)
     return convert(reduced(losses if weight is None else losses * widen(weight), reduction), op.dtype)
 
 

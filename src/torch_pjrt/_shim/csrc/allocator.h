@@ -11,6 +11,7 @@
 namespace torch_pjrt {
 
 class Tape;
+struct Contents;
 struct Value;
 
 class Allocator final : public c10::Allocator {
@@ -21,6 +22,7 @@ class Allocator final : public c10::Allocator {
     c10::DeviceIndex device = 0;
     Value* value = nullptr;  // as of the last cut
     Tape* writer = nullptr;  // the tape that has a newer value pending
+    std::shared_ptr<const Contents> contents;  // what the host knows of its latest value
   };
   struct Usage {
     int64_t current = 0, peak = 0;
@@ -102,8 +104,9 @@ class Allocator final : public c10::Allocator {
   static void release(void* address) {
     auto& self = instance();
     const auto index = index_of(reinterpret_cast<uint64_t>(address));
-    std::lock_guard<std::mutex> lock(self.mutex);
     auto& block = self.at(index);
+    const auto contents = std::move(block.contents);  // freed after the lock, as that may need the GIL
+    std::lock_guard<std::mutex> lock(self.mutex);
     self.usage[block.device].current -= block.nbytes;
     if (block.value) self.orphans_.push_back(block.value);
     block = {};

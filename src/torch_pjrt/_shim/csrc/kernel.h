@@ -2,8 +2,12 @@
 // For a call that was planned before, no Python code runs.
 #pragma once
 
+#include <pybind11/stl.h>
+
 #include "boxing.h"
+#include "derived.h"
 #include "generator.h"
+#include "indices.h"
 #include "metadata.h"
 #include "signals.h"
 #include "signature.h"
@@ -28,6 +32,7 @@ struct NativePlan {
   bool has_checks;
   std::vector<int> written;
   std::vector<Return> returns;
+  Derivation derivation;
 
   static const NativePlan& of(py::handle capsule) {
     const auto* plan = PyCapsule_GetPointer(capsule.ptr(), nullptr);
@@ -38,7 +43,7 @@ struct NativePlan {
 
 // The Python side. See `connect` in native.pyi.
 struct Callbacks {
-  py::handle plans, resolve, route_late, fall_back, tape_for, hand_over, review;
+  py::handle plans, resolve, route_late, fall_back, tape_for, hand_over, review, settle_index;
 } inline python;
 
 inline py::object number_to_python(const c10::Scalar& number) {
@@ -60,7 +65,35 @@ inline Tape& tape_ready_for(const NativePlan& plan, c10::ArrayRef<Block*> operan
   return mine;
 }
 
-inline c10::SmallVector<c10::IValue, 4> record(const NativePlan& plan, Operands& call,
+// Sets what the host knows of each target, which are the written storages and then the new ones.
+inline void derive_contents(const c10::OperatorHandle& op, const NativePlan& plan, const Operands& call,
+                            c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<c10::IValue> returned,
+                            c10::ArrayRef<Block*> targets) {
+  const auto& derivation = plan.derivation;
+  c10::SmallVector<SharedContents, 8> found(targets.size());
+  const bool is_certain = !this_thread.is_capturing && this_thread.phase != kUpdate;  // that the op will run as it is
+  if (MirroredCall mirrored; is_certain && derivation.is_mirrored &&
+                             mirrored.run(op, derivation, arguments, call.storages, plan.written)) {
+    size_t place = 0;
+    for (; place < plan.written.size(); place++) found[place] = mirrored.written(targets[place]);
+    for (size_t i = 0; i < returned.size(); i++) {
+      if (plan.returns[i].argument < 0) found[place++] = mirrored.returned(i, returned[i].toTensor());
+    }
+  } else if (const auto range = is_certain && derivation.rule ? derived_range(derivation, arguments) : std::nullopt) {
+    const auto& last = returned.back().toTensor();
+    std::optional<Range> rest;
+    if (const auto bytes = targets.back()->nbytes; !last.is_non_overlapping_and_dense() || int64_t(last.nbytes()) != bytes) {
+      rest = range_of(tensor_over(last.storage(), last.dtype(), bytes / last.itemsize()));
+    }
+    found.back() = contents_with(*range, last, rest);
+  }
+  for (size_t i = 0; i < targets.size(); i++) {
+    if (targets[i]->nbytes) targets[i]->contents = std::move(found[i]);
+  }
+}
+
+// Without an op, the node leaves its storages' bytes as they are.
+inline c10::SmallVector<c10::IValue, 4> record(const c10::OperatorHandle* op, const NativePlan& plan, Operands& call,
                                                c10::ArrayRef<c10::IValue> arguments) {
   auto& allocator = Allocator::instance();
   c10::SmallVector<Block*, 8> targets;
@@ -93,18 +126,35 @@ inline c10::SmallVector<c10::IValue, 4> record(const NativePlan& plan, Operands&
     call.numbers.append({seed, offset});
   }
   for (const auto& number : call.numbers) tape.recording.numbers.append(number_to_python(number));
+  if (op) derive_contents(*op, plan, call, arguments, returned, targets);
   tape.append(plan.plan, call.storages, targets, std::move(line), this_thread.phase);
   tape.has_checks |= plan.has_checks;
+  tape.has_forward_checks |= plan.has_checks && this_thread.phase != kBackward;
   if (tape.recording.entries.size() >= tape.review_at) python.review(int(plan.device), false);
   return returned;
 }
 
-inline void serve(const Route& route, const c10::FunctionSchema& schema, c10::Stack& stack) {
+// Raises for a bad index that came from the host.
+inline bool has_good_indices(const Route& route, c10::ArrayRef<c10::IValue> arguments) {
+  if (!route.index_rule) return false;
+  if (this_thread.is_capturing) return this_thread.trusts_indices;
+  return are_good_indices(*route.index_rule, arguments, [&](const c10::IValue& index, int64_t size, auto ignored) {
+    if (this_thread.phase == kBackward) return false;
+    const auto settled = Signals::held_during([&] {
+      const PlainDispatch plain;
+      return python.settle_index(route.id, torch::jit::toPyObject(index), size, ignored);
+    });
+    return settled.template cast<bool>();
+  });
+}
+
+inline void serve(const Route& route, const c10::OperatorHandle& op, c10::Stack& stack) {
+  const auto& schema = op.schema();
   const auto arguments = torch::jit::last(stack, schema.arguments().size());
-  Signature call(route, arguments);
   c10::SmallVector<c10::IValue, 4> returned;
   {
     py::gil_scoped_acquire gil;
+    Signature call(route, arguments, has_good_indices(route, arguments));
     const py::bytes key(call.key.data(), call.key.size());
     const bool is_intercepted = route.id == this_thread.intercepted;
     auto answer = py::reinterpret_borrow<py::object>(is_intercepted ? nullptr : PyDict_GetItem(python.plans.ptr(), key.ptr()));
@@ -119,7 +169,7 @@ inline void serve(const Route& route, const c10::FunctionSchema& schema, c10::St
       push(results, answer, schema.returns());
       returned.append(results.begin(), results.end());
     } else {
-      returned = record(NativePlan::of(answer), call, arguments);
+      returned = record(&op, NativePlan::of(answer), call, arguments);
     }
   }
   torch::jit::drop(stack, arguments.size());
@@ -132,7 +182,7 @@ class Kernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack) {
     require_started();
-    serve(route_, op.schema(), *stack);
+    serve(route_, op, *stack);
   }
 
  private:
@@ -157,7 +207,7 @@ inline void fallback(const c10::OperatorHandle& op, c10::Stack* stack) {
   }
   const auto& schema = op.schema();
   const bool is_aten = schema.name().starts_with("aten::");
-  if (const auto route = is_aten ? late_route(schema) : std::nullopt) return serve(*route, schema, *stack);
+  if (const auto route = is_aten ? late_route(schema) : std::nullopt) return serve(*route, op, *stack);
   const auto arguments = torch::jit::pop(*stack, schema.arguments().size());
   py::gil_scoped_acquire gil;
   const auto run = [&] {

@@ -3,7 +3,6 @@
 // A call comes in pieces, which XLA's own threads share out, and each piece runs on one thread. So OpenMP never
 // starts a team here: its idle threads would spin against XLA's, and change how those of the user's CPU code wait.
 #define AT_PER_OPERATOR_HEADERS  // much less to parse
-#include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/mm.h>
@@ -15,11 +14,10 @@
 #include <shared_mutex>
 #include <thread>
 
+#include "alone.h"
 #include "xla/ffi/api/ffi.h"
 
-// A build of torch may lack any of these.
-extern "C" [[gnu::weak]] void omp_set_num_threads(int);
-extern "C" [[gnu::weak]] int MKL_Set_Num_Threads_Local(int);
+// A build of torch may lack it.
 namespace at::native {
 [[gnu::weak]] TORCH_API void mkldnn_matmul(const Tensor&, const Tensor&, const Tensor&, float beta, float alpha);
 }
@@ -28,24 +26,6 @@ namespace torch_pjrt {
 namespace {
 
 namespace ffi = xla::ffi;
-
-// While it lives, kernels use this thread alone, and see none of its modes. It may be the user's own thread.
-class Alone {
-  const int threads_ = at::get_num_threads();  // the first one on a thread sets OpenMP up, so it comes first
-  const int blas_threads_ = MKL_Set_Num_Threads_Local ? MKL_Set_Num_Threads_Local(1) : 0;
-  const c10::impl::ForceDispatchKeyGuard plain_{
-      c10::default_included_set, c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
-  const at::DisableRecordFunctionGuard unobserved_;
-
- public:
-  Alone() {
-    if (omp_set_num_threads) omp_set_num_threads(1);
-  }
-  ~Alone() {
-    if (omp_set_num_threads) omp_set_num_threads(threads_);
-    if (MKL_Set_Num_Threads_Local) MKL_Set_Num_Threads_Local(blas_threads_);
-  }
-};
 
 // A fork waits for the pieces that are running, or the child could inherit one of oneDNN's locks held.
 std::shared_mutex running;

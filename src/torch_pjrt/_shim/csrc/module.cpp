@@ -1,7 +1,6 @@
 // The Python module. _shim/native.pyi lists what it offers.
 #define AT_PER_OPERATOR_HEADERS  // much less to parse
 #include <pthread.h>
-#include <pybind11/stl.h>
 
 #include "kernel.h"
 #include "pinned.h"
@@ -60,6 +59,12 @@ static void bind_device(py::module_& m) {
   m.def("device_count", [] { return device_count.load(); });
   m.def("forked", [] { return forked.load(); });
   m.def("checked_index", [](int index) { return int(checked_index(std::min(index, kMaxDevices))); });
+  m.def("fail_at_exit", [] {
+    Py_AtExit([] {
+      std::fflush(nullptr);
+      std::_Exit(1);
+    });
+  });
   m.def("current_device", [] { return int(current_device); });
   m.def("set_device", [](int index) { current_device = index; });
   m.def("current_stream", [](int index) { return current_streams.at(index); });
@@ -128,6 +133,19 @@ static void bind_values(py::module_& m) {
   });
 }
 
+static void bind_contents(py::module_& m) {
+  m.attr("MOST_MIRRORED") = Contents::kMostMirrored;
+  m.def("note_contents", [](int64_t storage, py::handle host, bool may_keep) { note_contents(block_of(storage), to_tensor(host), may_keep); });
+  m.def("share_contents", [](int64_t from, int64_t to) { block_of(to).contents = block_of(from).contents; });
+  m.def("mirror", [](int64_t storage) -> py::object {
+    const auto* contents = contents_of(block_of(storage));
+    if (!contents || !contents->mirror) return py::none();
+    return py::bytearray(static_cast<const char*>(contents->mirror.data()), contents->mirror.nbytes());
+  });
+  m.def("forget_contents", [] { Contents::current_epoch++; });
+  m.def("trust_indices", [](bool trusts) { return std::exchange(this_thread.trusts_indices, trusts); });
+}
+
 static void bind_tapes(py::module_& m) {
   py::class_<Recording>(m, "Recording", py::module_local())
       .def_readonly("numbers", &Recording::numbers)
@@ -150,6 +168,7 @@ static void bind_tapes(py::module_& m) {
       .def_readonly("recording", &Tape::recording)
       .def_readonly("start", &Tape::start)
       .def_readonly("has_checks", &Tape::has_checks)
+      .def_readonly("has_forward_checks", &Tape::has_forward_checks)
       .def_readwrite("review_at", &Tape::review_at)
       .def_readwrite("cut_before", &Tape::cut_before)
       .def("__len__", [](const Tape& self) { return self.recording.entries.size(); })
@@ -183,20 +202,28 @@ static void bind_threads(py::module_& m) {
 }
 
 static void bind_kernel(py::module_& m) {
-  py::class_<Route>(m, "Route", py::module_local()).def(py::init<int64_t, uint64_t, bool, bool>());
-  m.def("native_plan", [](const py::object& plan) {
-    return py::capsule(new NativePlan(to_native(plan)), [](void* plan) { delete static_cast<NativePlan*>(plan); });
+  py::class_<IndexRule>(m, "IndexRule", py::module_local()).def(py::init<int, int, int, int, std::optional<int64_t>, bool>());
+  py::class_<Route>(m, "Route", py::module_local()).def(py::init<int64_t, uint64_t, bool, bool, std::optional<IndexRule>>());
+  m.def("native_plan", [](const py::object& plan, bool is_mirrored, int rule, std::vector<int> sources, int64_t size) {
+    auto* native = new NativePlan(to_native(plan));
+    native->derivation = {is_mirrored, Derivation::Rule(rule), sources, size, plan.attr("replaced").cast<std::vector<int>>()};
+    return py::capsule(native, [](void* plan) { delete static_cast<NativePlan*>(plan); });
+  });
+  m.def("has_good_indices", [](const Route& route, const std::string& name, const std::string& overload, const py::sequence& arguments) {
+    c10::Stack stack;
+    push(stack, arguments, c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()).schema().arguments());
+    return has_good_indices(route, stack);
   });
   m.def("connect", [](py::dict plans, py::dict file_roles, py::object resolve, py::object route_late, py::object fall_back,
-                      py::object tape_for, py::object hand_over, py::object review) {
+                      py::object tape_for, py::object hand_over, py::object review, py::object settle_index) {
     Line::roles = file_roles.release();
     python = {plans.release(),    resolve.release(),   route_late.release(), fall_back.release(),
-              tape_for.release(), hand_over.release(), review.release()};
+              tape_for.release(), hand_over.release(), review.release(),     settle_index.release()};
   });
   m.def("record", [](const py::object& plan, const std::vector<int64_t>& storages) {
     Operands call;
     for (const auto storage : storages) call.storages.push_back(&block_of(storage));
-    record(to_native(plan), call, {});
+    record(nullptr, to_native(plan), call, {});
   });
   m.def("plainly", [](const py::function& function) {
     const PlainDispatch plain;
@@ -226,6 +253,7 @@ PYBIND11_MODULE(torch_pjrt_shim, m) {
   bind_generators(m);
   bind_storages(m);
   bind_values(m);
+  bind_contents(m);
   bind_tapes(m);
   bind_threads(m);
   bind_kernel(m);

@@ -32,12 +32,20 @@ inline Location locate(const at::Tensor& tensor) {
   return {block, offset, extent * itemsize == block->nbytes};
 }
 
+// Where an op has its indices, by the positions of its arguments. The first is the tensor that it indexes.
+struct IndexRule {
+  int indices, dim_argument, ignored, offsets;  // -1 for none
+  std::optional<int64_t> dim;                   // without one, it indexes all the elements
+  bool wraps;                                   // whether -1 is the last
+};
+
 // How the calls of one op are split.
 struct Route {
   int64_t id;
   uint64_t runtime_mask;  // bit i says that argument i's numbers are passed to the program as it runs
   bool plans_each_value;  // those numbers are part of the key too
   bool mutates;
+  std::optional<IndexRule> index_rule;
 };
 
 struct Operands {
@@ -50,8 +58,10 @@ class Signature : public Operands {
  public:
   c10::SmallVector<char, 512> key;  // the route's id, in 8 bytes, and then what is the same in every process
 
-  Signature(const Route& route, c10::ArrayRef<c10::IValue> arguments) : plans_each_value_(route.plans_each_value) {
+  Signature(const Route& route, c10::ArrayRef<c10::IValue> arguments, bool has_good_indices)
+      : plans_each_value_(route.plans_each_value) {
     put(route.id);
+    put(has_good_indices);
     put(c10::get_default_dtype_as_scalartype());
     put(at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL));
     for (size_t i = 0; i < arguments.size(); i++) add(arguments[i], route.runtime_mask >> i & 1);

@@ -90,6 +90,7 @@ class Tape {
   size_t review_at = SIZE_MAX;
   py::object cut_before = py::none();
   bool has_checks = false;
+  bool has_forward_checks = false;  // those of a backward pass only repeat them
 
   explicit Tape(bool is_private) : is_private(is_private) {}
   Tape(const Tape&) = delete;
@@ -189,7 +190,7 @@ class Tape {
     }
     start += taken.entries.size();
     written_.clear(), input_places_.clear();
-    produced_ = 0, has_checks = false, cut_before = py::none();
+    produced_ = 0, has_checks = has_forward_checks = false, cut_before = py::none();
     recording.entries.reserve(taken.entries.size());
     auto key = taken.key(outputs);
     return py::make_tuple(std::move(taken), key, outputs, values, py::frozenset(spent));
@@ -214,6 +215,7 @@ class Tape {
 inline void store(Block& block, Value* value) {
   Discards discards;
   if (block.writer) block.writer->forget(block);
+  block.contents = nullptr;
   Py_INCREF(value->object());
   value->stored = true;
   discards.unstore(std::exchange(block.value, value));

@@ -26,11 +26,14 @@ struct Liveness {
   std::shared_ptr<std::atomic<bool>> is_alive = std::make_shared<std::atomic<bool>>(true);
 };
 
+enum Phase { kForward, kBackward, kUpdate };  // as in _graph/graph.py
+
 struct Thread {
   py::handle recorder;                    // Python owns it for as long as the thread lives
   std::array<Tape*, kMaxDevices> tapes{};  // the recorder's, once they were asked for
   bool is_capturing = false;
-  int phase = 0;
+  bool trusts_indices = false;  // in a capture whose owner vouches for them
+  int phase = kForward;
   int64_t intercepted = -1;                  // a route whose calls all go to Python
   const DispatchState* callers = nullptr;    // the user's, while Python serves an op
   Liveness liveness;
