@@ -1,8 +1,8 @@
 """Makes an optimizer's step all or nothing, and cuts the tape after it.
 
 On the CPU, an error in the forward pass means that `step()` is never called. Here it can be found later: in a region,
-or if memory runs out. So a step's ops are recorded as an update, whose writes the device leaves out after a failure, and
-what the step did on the host (counting, or making its state) is undone when the error is raised.
+or if memory runs out. So a step's ops are recorded as an update, whose writes the device leaves out after a failure,
+and what the step did on the host (counting, or making its state) is undone when the error is raised.
 """
 
 import functools

@@ -98,6 +98,8 @@ def _attributed(
     covered_until = 0
     for kernel in run.kernels:
         instruction = instructions[kernel.name]
+        if instruction.is_wrapper:
+            continue
         if not instruction.is_top_level and kernel.start_ns < covered_until:
             continue  # the loop around it counts its time
         if instruction.has_inner_kernels:

@@ -23,6 +23,7 @@ from torch_pjrt._graph.graph import BACKWARD
 from torch_pjrt._graph.plans import digest_of
 from torch_pjrt._lowering.context import Check
 from torch_pjrt._lowering.cpu import layouts, subnormals
+from torch_pjrt._lowering.cpu import programs as cpu_programs
 from torch_pjrt._passes import chunks, numbers
 from torch_pjrt._passes.numbers import picker
 from torch_pjrt._runtime import client, executables, memory, tuning
@@ -52,6 +53,7 @@ class Program:
         """`previous` has the same key, but relied on numbers that changed or reused a live input."""
         self.graph, self.types, self._device = job.graph, job.types, job.device
         self.where = placement.common_sharding(job.graph, self.types, job.device)
+        self._is_for_one_cpu = client.platform() == "cpu" and self.where.num_devices == 1
         self._reusable = frozenset(index for index in job.spent if not job.inputs[index].pinned)
         if previous is None:
             # Processes that share a program must each get the same one, whatever their numbers are.
@@ -98,6 +100,7 @@ class Program:
 
     def _build(self, options: Any, name: str | None, line_of: Callable[[int], Line]) -> None:
         lower = functools.partial(self._lower, name, line_of)
+        options = cpu_programs.with_its_options(options) if self._is_for_one_cpu else options
         try:
             self.executable = executables.obtain(self._description(name), lower, self._adopt, options, self.where)
         finally:
@@ -171,12 +174,13 @@ class Program:
                 return [*(results[place] for place in places), *results[len(made) :]]
 
             main.__name__ = re.sub(r"\W", "_", name or "torch_pjrt")
-            lowered = jax.jit(
+            program = jax.jit(
                 main,
                 donate_argnums=given_up,
                 out_shardings=[shardings[index] for index in order] + [self.where] * (1 + bool(tracing.checks)),
                 keep_unused=True,
-            ).lower(*specs[: None if takes_status else -1])
+            ).trace(*specs[: None if takes_status else -1])
+            lowered = cpu_programs.lower(program) if self._is_for_one_cpu else program.lower()
         is_ours = all(plan.is_portable for plan in self.graph.plans)
         return lowered, Interface(
             order,

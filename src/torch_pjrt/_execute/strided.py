@@ -32,8 +32,11 @@ def read(view: View, storage: Array | None, offset: Offset = 0) -> Array:
     return flip_signs(view, value)
 
 
-def write(view: View, storage: Array | None, value: Array, offset: Offset = 0) -> Array | None:
-    """The storage's new array. It keeps the old one's shape, so that XLA can reuse the buffer."""
+def write(view: View, storage: Array | None, value: Array, offset: Offset = 0, is_zeros: bool = False) -> Array | None:
+    """The storage's new array. It keeps the old one's shape, so that XLA can reuse the buffer.
+
+    `is_zeros` says that the storage has nothing else, as when the gradient of a slice is made.
+    """
     if view.numel == 0:
         return storage
     value = lax.transpose(flip_signs(view, value), view.order)
@@ -43,7 +46,7 @@ def write(view: View, storage: Array | None, value: Array, offset: Offset = 0) -
         return value if storage is None or storage.size != value.size else lax.reshape(value, storage.shape)
     length, odd_bytes = divmod(view.storage_nbytes, view.dtype.itemsize)
     elements = lax.full((length,), 0, value.dtype) if storage is None else reinterpret(storage, value.dtype)
-    elements = lax.reshape(_put(elements, view.steps, offset, value), elements.shape)
+    elements = lax.reshape(_put(elements, view.steps, offset, value, is_zeros or storage is None), elements.shape)
     if odd_bytes:
         tail = lax.full((odd_bytes,), 0, np.uint8) if storage is None else _to_bytes(storage)[-odd_bytes:]
         return jnp.concatenate([_to_bytes(elements), tail])
@@ -151,11 +154,14 @@ def _take(elements: Array, steps: Steps, offset: Offset) -> Array:
     return lax.gather(elements.ravel(), starts, numbers, (run,), mode="promise_in_bounds")
 
 
-def _put(elements: Array, steps: Steps, offset: Offset, value: Array) -> Array:
+def _put(elements: Array, steps: Steps, offset: Offset, value: Array, is_zeros: bool) -> Array:
     box = _as_box(elements.size, steps, offset) if isinstance(offset, int) else None
     if box is not None:
         elements = lax.reshape(elements, box.shape)
         patch = lax.reshape(value, [len(range(*bounds)) for bounds in zip(box.starts, box.limits, box.strides)])
+        if is_zeros:
+            ends = zip(box.starts, box.limits, box.strides, box.shape)
+            return lax.pad(patch, np.zeros((), patch.dtype), [(i, size - j, step - 1) for i, j, step, size in ends])
         if any(stride > 1 for stride in box.strides):
             gaps = [(0, 0, stride - 1) for stride in box.strides]
             chosen = lax.pad(lax.full(patch.shape, True), False, gaps)

@@ -36,6 +36,7 @@ class Cell:
     array: Array | None = None
     depends_on: Checks = NO_CHECKS
     is_intact: bool = True  # whether it is still worth reading if one of those fails
+    is_zeros: bool = False  # whether `zero_` was the last to write it, and all of it
     origin: int | None = None  # the input that it is, or that it overwrites
     # Writes that follow each other under the same checks need only one choice between old and new.
     undo: tuple[Checks, Array] | None = None
@@ -139,7 +140,8 @@ class Tracing:
                 cell.undo = cell.undo or (checks, cell.array)
             else:
                 result = lax.select(self.passed(checks), result, strided.read(view, self.final(cell), offset))
-            cell.array = strided.write(view, cell.array, result, offset)
+            cell.array = strided.write(view, cell.array, result, offset, cell.is_zeros)
+            cell.is_zeros = plan.name == "aten::zero_" and view.is_whole and not checks
             cell.depends_on |= checks
 
         checks = checks_for(None, own)

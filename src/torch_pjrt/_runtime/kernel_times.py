@@ -14,6 +14,7 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = ")
 _SCOPE = re.compile(r'op_name="([^"]*)"')
 _FUSED = re.compile(r" fusion\(.* calls=%?([\w.-]+)")
 _CONTROL_FLOW = re.compile(r" (while|call|conditional)\(")
+_WRAPPER = re.compile(r' call\(.* to_apply=%?([\w.-]+).*inlineable="false"')  # see `as_one_step`
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Instruction:
     scopes: list[str]  # its own, and then those of what was fused into it
     is_top_level: bool
     has_inner_kernels: bool
+    is_wrapper: bool  # a call that only keeps its kernels together, which count by themselves
 
 
 def start() -> Any:
@@ -84,14 +86,16 @@ def instructions_of(executable: jax.stages.Compiled) -> tuple[str, dict[str, Ins
     header, *lines = (executable.as_text() or "HloModule unknown").splitlines()
     instructions, scopes_in = {}, defaultdict[str, list[str]](list)
     computation, is_entry = "", False
+    wrapped = {found[1] for found in map(_WRAPPER.search, lines) if found}
     for line in lines:  # a computation comes before those that call it
         if opened := _COMPUTATION.match(line):
-            is_entry, computation = bool(opened[1]), opened[2]
+            is_entry, computation = bool(opened[1]) or opened[2] in wrapped, opened[2]
         elif named := _INSTRUCTION.match(line):
             scopes = _SCOPE.findall(line)
             if fused := _FUSED.search(line):
                 scopes += scopes_in[fused[1]]
-            instructions[named[1]] = Instruction(scopes, is_entry, bool(_CONTROL_FLOW.search(line)))
+            is_control_flow, is_wrapper = (bool(each.search(line)) for each in (_CONTROL_FLOW, _WRAPPER))
+            instructions[named[1]] = Instruction(scopes, is_entry, is_control_flow, is_wrapper)
             if not re.search(r" (constant|parameter|broadcast)\(", line):  # XLA shares these between unrelated ops
                 scopes_in[computation] += scopes
     return header.split()[1].rstrip(","), instructions

@@ -34,10 +34,14 @@ def _guards() -> dict[str, tuple[Setting, str]]:
 
 def with_defaults(options: Options) -> dict[str, Setting]:
     """The passes that the user disables are added to ours."""
-    defaults, given = _defaults(), dict(options)
-    if _DISABLED_PASSES in defaults and _DISABLED_PASSES in given:
-        given[_DISABLED_PASSES] = f"{defaults[_DISABLED_PASSES]},{given[_DISABLED_PASSES]}".rstrip(",")
-    return defaults | given
+    ours = _defaults().get(_DISABLED_PASSES)
+    return _defaults() | dict(without_pass(options, str(ours)) if ours else options)
+
+
+def without_pass(options: Options, name: str) -> Options:
+    given = dict(options)
+    given[_DISABLED_PASSES] = ",".join(filter(None, [name, str(given.get(_DISABLED_PASSES, ""))]))
+    return tuple(sorted(given.items()))
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from jax import Array, lax
 from torch_pjrt._lowering.attention.isolation import finite_part
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import opmath
-from torch_pjrt._lowering.sealing import sealed
+from torch_pjrt._lowering.sealing import rounded
 
 
 class Span(NamedTuple):
@@ -110,7 +110,7 @@ class Attention(NamedTuple):
     def forward(
         self, query: Array, key: Array, value: Array, tile: Tile, earlier: Softmax | None = None
     ) -> tuple[Softmax, Array | None]:
-        scores, code = self._scores(sealed(self._by_key(query, key) * self.scale), tile)
+        scores, code = self._scores(rounded(self._by_key(query, key) * self.scale), tile)
         largest = scores.max(3) if earlier is None else jnp.maximum(earlier.largest, scores.max(3))
         weights = lax.exp(scores - _shift(largest))
         weighted, total = self._over_keys(self.rule.dropped(weights, tile), value), weights.sum(3)
@@ -123,7 +123,7 @@ class Attention(NamedTuple):
         self, saved: Saved, key: Array, value: Array, tile: Tile, sums: list[Array]
     ) -> tuple[Array, Array, Array, list[Array]]:
         """The tile's share of the gradients of its queries, keys and values, and the rule's new `sums`."""
-        products = sealed(self._by_key(saved.query, key) * self.scale)
+        products = rounded(self._by_key(saved.query, key) * self.scale)
         scores = self._scores(products, tile)[0]
         weights = lax.exp(scores - _shift(saved.largest)) * (1 / _divisor(saved.total))
         grad = weights * (self.rule.dropped(self._by_key(saved.grad, value), tile) - saved.along[..., None])

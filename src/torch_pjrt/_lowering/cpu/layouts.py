@@ -92,7 +92,8 @@ def as_function(program: ClosedJaxpr, updated: Collection[int]) -> Callable[...,
         results, shared = set(_variables(jaxpr.outvars)), rewriter.shared(jaxpr)
 
         def settle(variable: Any, value: _Laid) -> _Laid:
-            return value.pinned() if variable in shared or (value.is_flat and variable in results) else value
+            is_shared = variable in shared and value.row_sums is None
+            return value.pinned() if is_shared or (value.is_flat and variable in results) else value
 
         return [value.in_order() for value in rewriter.evaluate(program, operands, settle)]
 
@@ -115,21 +116,27 @@ class _Rewriter:
         return test(equation) or (equation.primitive.name == "jit" and self.holds(test, equation.params["jaxpr"].jaxpr))
 
     def shared(self, jaxpr: Jaxpr) -> set[Any]:
-        """What a library reads, and so is in memory anyway, where XLA would compute it again for its other readers.
+        """What a library or a reduction reads, where XLA would compute it again for its other readers.
 
         Each block of a residual network would otherwise add up all the blocks before it.
         """
-        readers, calls_library = collections.defaultdict(set), functools.partial(self._is_or_holds, _is_library_call)
-        for equation in jaxpr.eqns:
-            for variable in _variables(equation.invars):
+        calls_library = functools.partial(self._is_or_holds, _is_library_call)
+        readers, uses, reduced = collections.defaultdict(set), collections.Counter[Any](), set()
+        for equation in reversed(jaxpr.eqns):
+            operands, reduces = list(_variables(equation.invars)), self._is_or_holds(_is_reduction, equation)
+            for variable in operands:
                 readers[variable].add(calls_library(equation))
-        fused = (each for each in jaxpr.eqns if each.primitive.name == "jit" and not calls_library(each))
-        read_by_both: Iterator[Any] = (x for each in fused for x in each.outvars if len(readers[x]) == 2)
-        return {
-            each
-            for each in read_by_both
-            if each.aval.size >= FEWEST_PINNED_ELEMENTS and choices.onednn_takes(each.aval.dtype)
-        }
+                # A norm reads its operand again, once it has reduced it.
+                uses[variable] += 1 + (reduces and any(x.aval.size >= variable.aval.size for x in equation.outvars))
+            if not calls_library(equation) and (
+                reduces or any(uses[x] == 1 and x in reduced for x in equation.outvars)
+            ):
+                reduced.update(operands)
+        fused = (
+            x for each in jaxpr.eqns if each.primitive.name == "jit" and not calls_library(each) for x in each.outvars
+        )
+        shared: Iterator[Any] = (x for x in fused if len(readers[x]) == 2 or (x in reduced and uses[x] > 1))
+        return {x for x in shared if x.aval.size >= FEWEST_PINNED_ELEMENTS and choices.onednn_takes(x.aval.dtype)}
 
     def evaluate(
         self, closed: ClosedJaxpr, operands: Sequence[_Laid], settle: Callable[[Any, _Laid], _Laid] = lambda _, x: x
@@ -200,6 +207,10 @@ class _Rewriter:
 
 def _is_library_call(equation: JaxprEqn) -> bool:
     return equation.primitive is library.either_p
+
+
+def _is_reduction(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in _REDUCTIONS
 
 
 def _is_one_hot_matrix(equation: JaxprEqn) -> bool:

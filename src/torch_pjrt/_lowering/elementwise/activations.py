@@ -12,7 +12,7 @@ from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, widen
 from torch_pjrt._lowering.elementwise.extremes import exp
 from torch_pjrt._lowering.elementwise.pointwise import arithmetic, pointwise
-from torch_pjrt._lowering.sealing import sealed
+from torch_pjrt._lowering.sealing import rounded, sealed
 from torch_pjrt._lowering.table import lowers
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -128,7 +128,7 @@ lowers("rrelu_with_noise_", runtime=["*"], plans_each_value=True)(lambda *argume
 
 
 def _shifted(x: Array, axes: tuple[int, ...]) -> Array:
-    x = sealed(x)
+    x = rounded(x)
     return x - jnp.max(x, axes, keepdims=True, initial=-np.inf)
 
 
@@ -141,7 +141,7 @@ def softmax(op: Context, x: Array, dim: int, _half_to_float: bool) -> Array:
 @lowers("_safe_softmax")
 def safe_softmax(op: Context, x: Array, dim: int, _dtype: object) -> Array:
     """Attention's softmax: a row that is masked out entirely gives zeros."""
-    x, axes = sealed(widen(convert(x, op.dtype))), axes_of(x, dim)
+    x, axes = rounded(widen(convert(x, op.dtype))), axes_of(x, dim)
     largest = jnp.max(x, axes, keepdims=True, initial=-np.inf)
     exponentials = exp(x - jnp.where(largest == -np.inf, 0, largest))
     total = exponentials.sum(axes, keepdims=True)

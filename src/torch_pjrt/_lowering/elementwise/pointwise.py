@@ -14,7 +14,7 @@ from torch_pjrt._lowering.cpu import fusion
 from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
 from torch_pjrt._lowering.elementwise import extremes
 from torch_pjrt._lowering.elementwise.division import divide, exact_divide
-from torch_pjrt._lowering.sealing import sealed
+from torch_pjrt._lowering.sealing import rounded, sealed
 from torch_pjrt._lowering.table import lowers
 
 
@@ -31,6 +31,11 @@ def arithmetic(names: str, function: Callable[..., Array]) -> None:
     pointwise(names, lambda *arguments: sealed(function(*arguments)))
 
 
+def of_sealed(function: Callable[..., Array]) -> Callable[..., Array]:
+    """For a function that compilers would merge with whatever made its operands."""
+    return lambda *operands: function(*map(sealed, operands))
+
+
 def unconverted(names: str, function: Callable[..., Array]) -> None:
     """An op that takes its operands in their own dtypes."""
     lowers(names)(lambda op, *arguments: function(*arguments))
@@ -39,7 +44,7 @@ def unconverted(names: str, function: Callable[..., Array]) -> None:
 def comparison(name: str, function: Callable[[Array, Array], Array]) -> None:
     @lowers(f"{name}.Tensor {name}.Scalar", runtime=["*"])
     def lower(op: Context, a: Array, b: Array) -> Array:
-        return function(convert(a, op.promoted), convert(b, op.promoted))
+        return of_sealed(function)(convert(a, op.promoted), convert(b, op.promoted))
 
 
 def _whole_numbers_stay(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -87,7 +92,7 @@ for _name in ["asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]
     pointwise(_name, getattr(lax, _name))
 for _name in ["expm1", "log1p", "erf", "neg"]:
     pointwise(_name, getattr(lax, _name))
-for _name in ["log", "tanh", "erfc"]:
+for _name in ["tanh", "erfc"]:
     pointwise(_name, getattr(extremes, _name))
 for _name in ["ceil", "floor", "trunc", "round"]:
     pointwise(_name, _whole_numbers_stay(getattr(jnp, _name)))
@@ -95,7 +100,7 @@ for _name in ["maximum", "minimum", "fmax", "fmin", "atan2", "hypot", "bitwise_n
     pointwise(_name, getattr(jnp, _name))
 for _name in ["bitwise_and", "bitwise_or", "bitwise_xor"]:
     pointwise(f"{_name}.Tensor", getattr(jnp, _name))
-for _name in ["logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf"]:
+for _name in ["logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf", "abs"]:
     unconverted(_name, getattr(jnp, _name))
 for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
     comparison(_name, getattr(operator, _name))
@@ -103,14 +108,14 @@ for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
 arithmetic("add.Tensor add.Scalar", lambda a, b, alpha=None: a + (b if alpha is None else alpha * b))
 arithmetic("sub.Tensor sub.Scalar", lambda a, b, alpha=1: a - alpha * b)
 arithmetic("rsub.Tensor rsub.Scalar", lambda a, b, alpha: b - alpha * a)
-arithmetic("mul.Tensor mul.Scalar", jnp.multiply)
+pointwise("mul.Tensor mul.Scalar", lambda a, b: rounded(a * b))
 arithmetic("div.Tensor div.Scalar", divide)
 arithmetic("reciprocal", jnp.reciprocal)
 arithmetic("exp", extremes.exp)
 arithmetic("exp2", lambda x: lax.pow(jnp.full_like(x, 2), x))
-arithmetic("sqrt", lax.sqrt)
-arithmetic("rsqrt", extremes.rsqrt)
-unconverted("abs", lambda x: sealed(jnp.abs(x)))
+arithmetic("sqrt", of_sealed(lax.sqrt))
+arithmetic("rsqrt", of_sealed(extremes.rsqrt))
+pointwise("log", of_sealed(extremes.log))
 pointwise("addcmul", lambda x, a, b, value: x + value * a * b)
 pointwise("addcdiv", lambda x, a, b, value: x + value * a / b)
 pointwise("lerp.Scalar lerp.Tensor", _lerp)
@@ -257,7 +262,7 @@ def _integer_power(base: Array, exponent: Array) -> Array:
 def power(op: Context, base: Array, exponent: Any) -> Array:
     if op.dtype == np.bool_:
         return widen(base, op.dtype) | ~convert(exponent, op.dtype)
-    return convert(sealed(_power(op, widen(base, op.dtype), exponent)), op.dtype)
+    return convert(rounded(_power(op, sealed(widen(base, op.dtype)), exponent)), op.dtype)
 
 
 def _power(op: Context, base: Array, exponent: Any) -> Array:

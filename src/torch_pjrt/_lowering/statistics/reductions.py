@@ -15,7 +15,7 @@ from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath, widen
 from torch_pjrt._lowering.elementwise.division import divide
 from torch_pjrt._lowering.elementwise.special import log_add_exp
 from torch_pjrt._lowering.numbers import Number, by_value
-from torch_pjrt._lowering.sealing import sealed
+from torch_pjrt._lowering.sealing import rounded, sealed
 from torch_pjrt._lowering.table import lowers
 
 Dims = int | Sequence[int] | None
@@ -49,7 +49,7 @@ def _mean(x: Array, axes: Axes) -> Array:
 
 
 def _log_sum_exp(x: Array, axes: Axes) -> Array:
-    x = sealed(x)
+    x = rounded(x)
     largest = x.real.max(axes, keepdims=True, initial=-np.inf)
     shift = jnp.where(jnp.isinf(largest), 0, largest)
     return lax.log(lax.exp(x - shift).sum(axes, keepdims=True)) + shift
@@ -155,7 +155,7 @@ def center_of(x: Array, axes: Axes) -> Array:
 
 
 def _variance(x: Array, dims: Dims, correction: Number | None) -> tuple[Array, Array]:
-    x, axes = sealed(widen(x)), axes_of(x, dims)
+    x, axes = rounded(widen(x)), axes_of(x, dims)
     mean = center_of(x, axes)
     squares = ((x - mean) * jnp.conj(x - mean)).real.sum(axes)
     count = count_of(x, axes)

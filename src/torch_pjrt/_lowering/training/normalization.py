@@ -11,7 +11,7 @@ from torch_pjrt._lowering.axes import per_channel
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, widen
 from torch_pjrt._lowering.numbers import Number
-from torch_pjrt._lowering.sealing import sealed
+from torch_pjrt._lowering.sealing import rounded
 from torch_pjrt._lowering.sizes import varies
 from torch_pjrt._lowering.statistics.reductions import center_of
 from torch_pjrt._lowering.table import lowers
@@ -50,7 +50,7 @@ def _channels(values: Array | None, like: Array) -> Any:
 def layer_norm(
     op: Context, x: Array, shape: Sequence[int], weight: Array | None, bias: Array | None, eps: Number
 ) -> list[Array | None]:
-    x = sealed(widen(x))
+    x = rounded(widen(x))
     mean, variance = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
     inverse_std = _inverse_std(variance, eps)
     return _as_results(op, _affine((x - mean) * inverse_std, weight, bias), mean, inverse_std)
@@ -92,7 +92,7 @@ def batch_norm(
 ) -> list[Array | None]:
     x = widen(x)
     if training:
-        x = sealed(x)
+        x = rounded(x)
         mean, variance = _moments(x, (0, *range(2, x.ndim)))
     else:
         mean, variance = _channels(running_mean, x), _channels(running_var, x)
@@ -140,7 +140,7 @@ def _area(x: Array, stated: int) -> int:
 def group_norm(
     op: Context, x: Array, weight: Array | None, bias: Array | None, n: int, c: int, area: int, groups: int, eps: Number
 ) -> list[Array | None]:
-    grouped = sealed(widen(x)).reshape(n, groups, c // groups * _area(x, area))
+    grouped = rounded(widen(x)).reshape(n, groups, c // groups * _area(x, area))
     mean, variance = _moments(grouped, (2,))
     inverse_std = _inverse_std(variance, eps)
     y = ((grouped - mean) * inverse_std).reshape(x.shape)
