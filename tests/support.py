@@ -15,17 +15,12 @@ from torch.utils import _pytree as pytree
 import torch_pjrt
 
 ON_CPU_PLATFORM = os.environ["JAX_PLATFORMS"] == "cpu"
+SEED = int(os.environ.get("TEST_SEED", 0))  # by which a test picks its slice of a sweep
 
 
-def commit_seed():
-    """A number that changes with each commit, by which a test picks its slice. TEST_SEED overrides it."""
-    if chosen := os.environ.get("TEST_SEED"):
-        return int(chosen)
-    try:
-        head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, stderr=subprocess.PIPE)
-    except (OSError, subprocess.CalledProcessError):  # a copy of the source without git
-        return 0
-    return int(head[:7], 16)
+def late(values, device="xla"):
+    """Integers that the device has computed, so that the host cannot tell whether they are good indices."""
+    return (torch.tensor(values, dtype=torch.float64).to(device) + 0.0).long()
 
 
 def assert_matches_cpu(function, *arguments, grad=False, native=True, **tolerances):

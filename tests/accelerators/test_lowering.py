@@ -1,4 +1,4 @@
-"""A slice of `make lowering`, which the commit picks, and the guard around libtpu."""
+"""A slice of `make lowering`, which TEST_SEED picks, and the guard around libtpu."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from accelerators import isolation, sweep
 from accelerators.forms import FORMS
 from accelerators.stand_in import Target
 from opinfo import suite
-from support import commit_seed
+from support import SEED
 
 pytestmark = pytest.mark.cpu_platform
 ROOT = Path(__file__).parents[2]
@@ -29,7 +29,7 @@ def namespaces():
     ids=["cuda", "tpu"],
 )
 def test_slice(platform, runs):
-    selection = suite.Selection(runs=runs, every=EVERY, shard=commit_seed() % EVERY, samples=1)
+    selection = suite.Selection(runs=runs, every=EVERY, shard=SEED % EVERY, samples=1)
     results = list(sweep.results(Target(platform), selection))
     assert not [str(result)[:600] for result in results if sweep.is_fault(result)], selection
     assert {result.name for result in results if result.check == "programs"} == set(FORMS)

@@ -196,3 +196,15 @@ def test_a_transposed_query_gives_the_cpus_strides_at_any_rank(batches):
         return torch.nn.functional.scaled_dot_product_attention(query, key, key).stride()
 
     assert strides("xla") == strides("cpu")
+
+
+@pytest.mark.parametrize("hidden", [-1e4, -1e9, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("length", [12, 300])
+def test_gradients_where_a_finite_mask_hides_a_whole_row(length, hidden):
+    is_real = torch.arange(length) < torch.tensor([[length], [length - 5]])
+    mask = ~(is_real[:, :, None] & is_real[:, None, :]) * torch.tensor(hidden)
+
+    def attend(*operands):  # in three dimensions, the CPU holds all the scores, and is exact
+        return F.scaled_dot_product_attention(*operands, mask.to(operands[0].device))
+
+    assert_matches_cpu(attend, *torch.randn(3, 2, length, 32), grad=True, rtol=2e-3, atol=2e-3)

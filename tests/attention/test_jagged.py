@@ -1,5 +1,7 @@
 """Attention on jagged nested tensors, against each sequence by itself."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,3 +54,26 @@ def test_errors():
         F.scaled_dot_product_attention(x, *[jagged(values, [0, 7])] * 2)
     with pytest.raises(RuntimeError, match="the same offsets and lengths"):
         F.scaled_dot_product_attention(x, x, jagged(values, [0, 4, 7])).values().cpu()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("spoiled", range(4), ids=["query", "key", "value", "gradient"])
+def test_what_is_not_finite_stays_in_its_sequence(spoiled, value):
+    arrays = torch.randn(4, 17, 2, 8)
+    arrays[spoiled, 4, 0, 3] = value
+    offsets = torch.tensor([0, 3, 12, 17])
+    leaves = [x.to("xla").requires_grad_() for x in arrays[:3]]
+    on_device = offsets.to("xla")
+    jagged = [torch.nested.nested_tensor_from_jagged(x, on_device).transpose(1, 2) for x in leaves]
+    out = F.scaled_dot_product_attention(*jagged).transpose(1, 2).values()
+    found = [out, *torch.autograd.grad(out, leaves, arrays[3].to("xla"))]
+    for start, end in itertools.pairwise(offsets.tolist()):
+        query, key, values = alone = [x[start:end].transpose(0, 1).requires_grad_() for x in arrays[:3]]
+        own = (query @ key.mT * 8**-0.5).softmax(-1) @ values
+        wanted = [own, *torch.autograd.grad(own, alone, arrays[3, start:end].transpose(0, 1))]
+        for place, (ours, theirs) in enumerate(zip(found, wanted)):
+            ours, theirs = ours[start:end].cpu(), theirs.transpose(0, 1)
+            if start != 3 or place == 0:
+                torch.testing.assert_close(ours, theirs, equal_nan=True, rtol=1e-4, atol=1e-4)
+            else:
+                assert ours[:, 0].isfinite().all() == theirs[:, 0].isfinite().all() and ours[:, 1].isfinite().all()

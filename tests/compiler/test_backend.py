@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches_cpu
+from support import assert_matches_cpu, late
 from torch import nn
 
 import torch_pjrt
@@ -82,7 +82,7 @@ def test_random_numbers_are_fresh_and_the_same_as_without_compiling():
 
 def test_a_bad_index_raises():
     with pytest.raises(IndexError, match="index 4"):
-        torch.compile(lambda x, i: x[i], backend="pjrt")(torch.ones(2).to("xla"), torch.tensor([4]).to("xla")).cpu()
+        torch.compile(lambda x, i: x[i], backend="pjrt")(torch.ones(2).to("xla"), late([4])).cpu()
 
 
 def test_options_reach_xla(tmp_path):

@@ -110,7 +110,7 @@ def test_a_warm_start_neither_probes_nor_traces(tmp_path):
         for token in (1, 2, 7, 3):
             try:
                 optimizer.zero_grad()
-                loss = model(torch.tensor([token]).to("xla")).sum()
+                loss = model((torch.ones(1).to("xla") * float(token)).long()).sum()
                 loss.backward()
                 optimizer.step()
                 print(loss.item())

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import assert_matches_cpu, run_python
+from support import assert_matches_cpu, late, run_python
 from torch import nn
 
 import torch_pjrt
@@ -69,14 +69,14 @@ def test_a_bad_batch_changes_no_block_of_a_deep_model(small_blocks):
     model = deep_model(12).to("xla")
     before = {name: value.cpu() for name, value in model.state_dict().items() if "num_batches" not in name}
     with pytest.raises(IndexError, match="index 9"):
-        train(model, [torch.tensor([1, 9, 3]).to("xla")])[0].item()
+        train(model, [late([1, 9, 3])])[0].item()
     after = {name: model.state_dict()[name].cpu() for name in before}
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
 def test_a_bad_turn_of_a_loop_is_left_out_of_a_total_and_the_turns_before_it_are_not(small_blocks):
     table, total = torch.arange(5.0).to("xla"), torch.zeros(1).to("xla")
-    indices = [torch.tensor([7 if turn == 20 else 2]).to("xla") for turn in range(40)]
+    indices = [late([7 if turn == 20 else 2]) for turn in range(40)]
     rows = []
     for index in indices:
         rows.append(table[index].exp().log())

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from support import late
 from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -66,9 +67,9 @@ def test_training_on_many_lengths_follows_the_compiled_run(auto_mode, no_padding
 def test_a_bad_index_raises_when_replayed(auto_mode, no_padding):
     table = torch.arange(5.0).to("xla")
     for length in range(1, 6):
-        assert table.index_select(0, torch.arange(length).to("xla")).tolist() == list(range(length))
+        assert table.index_select(0, late(range(length))).tolist() == list(range(length))
     with pytest.raises(IndexError, match="index 5"):
-        table.index_select(0, torch.arange(6).to("xla")).cpu()
+        table.index_select(0, late(range(6))).cpu()
 
 
 def test_generating_with_a_growing_cache(auto_mode, llama):

@@ -117,7 +117,7 @@ def test_eager_mode_runs_each_op_and_raises_at_its_line():
         x = torch.ones(2).to("xla").exp().log()
         assert torch_pjrt.metrics().executions == 2
         try:
-            x[torch.tensor([2]).to("xla")]
+            x[(x * 2).long()]
         except IndexError:
             print("raised")
     """

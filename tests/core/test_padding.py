@@ -7,6 +7,7 @@ import forced_padding
 import pytest
 import torch
 import torch.nn.functional as F
+from support import late
 from torch import nn
 from torch.testing import assert_close
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -236,7 +237,7 @@ def test_random_numbers_are_those_of_the_exact_program(monkeypatch):
 
 def test_an_index_into_the_padding_is_an_error_that_names_the_true_size():
     def look_up(length, index):
-        return torch.arange(float(length)).to("xla").neg()[torch.tensor([0, index]).to("xla")].tolist()
+        return torch.arange(float(length)).to("xla").neg()[late([0, index])].tolist()
 
     assert [look_up(length, -1) for length in LENGTHS] == [[0, 1 - length] for length in LENGTHS]
     torch_pjrt.reset_metrics()

@@ -6,6 +6,7 @@ import random
 import forced_padding
 import pytest
 import torch
+from support import late
 
 import torch_pjrt
 from torch_pjrt._execute import values
@@ -180,7 +181,7 @@ def test_a_failure_loses_no_old_tensor_and_never_reaches_a_value(seed, in_blocks
     bad_turn, bad_lookup, rows, errors = r.randrange(8), None, [], 0
     required, forbidden = [0, 0], 0
     for turn in range(12):
-        row, is_bad = table[torch.tensor([5 if turn == bad_turn else 1]).to("xla")], turn == bad_turn
+        row, is_bad = table[late([5 if turn == bad_turn else 1])], turn == bad_turn
         bad_lookup = row if is_bad else bad_lookup
         if rows and r.random() < 0.4:
             earlier, was_bad = r.choice(rows)

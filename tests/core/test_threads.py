@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support import late
 from torch import nn
 
 import torch_pjrt
@@ -48,7 +49,7 @@ def test_threads_that_train_at_once_get_the_losses_and_programs_of_one_alone():
 
 def test_an_error_stays_in_its_thread(elsewhere):
     table, mine = torch.ones(4).to("xla"), torch.ones(4).to("xla")
-    elsewhere(lambda: (table.index_fill_(0, torch.tensor([9]).to("xla"), 2), torch_pjrt.sync()))
+    elsewhere(lambda: (table.index_fill_(0, late([9]), 2), torch_pjrt.sync()))
     torch.xla.synchronize()
     assert mine.sum().item() == 4
     with pytest.raises(IndexError):
@@ -59,7 +60,7 @@ def test_an_error_stays_in_its_thread(elsewhere):
 @pytest.mark.parametrize("read", [torch.Tensor.cpu, lambda table: table.sum().item()])
 def test_a_tensor_that_misses_another_threads_write_is_not_read_in_silence(elsewhere, read):
     table = torch.ones(4).to("xla")
-    elsewhere(lambda: table.index_fill_(0, torch.tensor([9]).to("xla"), 2))
+    elsewhere(lambda: table.index_fill_(0, late([9]), 2))
     with pytest.raises(IndexError):
         read(table)
     assert elsewhere(table.tolist) == table.tolist() == [1] * 4

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from databases.comparison import Job, check
-from support import commit_seed
+from support import SEED
 
 
 @pytest.mark.parametrize(("database", "count"), [("modules", 30), ("optimizers", 15)])
 def test_slice(database, count):
-    arguments = f"--only {database} --count {count} --seed {commit_seed()}"
+    arguments = f"--only {database} --count {count} --seed {SEED}"
     print("python tests/databases", arguments)
     done = subprocess.run([sys.executable, Path(__file__).parent, *arguments.split()], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-4000:]

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support import run_python
+from support import late, run_python
 
 import torch_pjrt
 from torch_pjrt._runtime import client, executables
@@ -48,7 +48,7 @@ def test_mixing_with_the_cpu_raises():
 
 def test_a_bad_index_names_its_op_and_line_and_spoils_only_what_depends_on_it():
     table, total = torch.ones(4, 2, device="xla"), torch.zeros(2, device="xla")
-    looked_up, line = F.embedding(torch.tensor([7]).to("xla"), table), sys._getframe().f_lineno
+    looked_up, line = F.embedding(late([7]), table), sys._getframe().f_lineno
     total += looked_up[0]
     unrelated = table * 3
     message = rf"embedding.*index 7 is out of bounds for size 4, at .*test_errors.py:{line}"
@@ -64,7 +64,7 @@ def test_a_bad_batch_leaves_the_weights_as_they_were():
     model = torch.nn.Embedding(4, 2).to("xla")
     optimizer, before = torch.optim.SGD(model.parameters(), lr=1), model.weight.tolist()
     with pytest.raises(IndexError):
-        model(torch.tensor([1, 9]).to("xla")).square().sum().backward()
+        model(late([1, 9])).square().sum().backward()
         optimizer.step()
         torch_pjrt.sync(wait=True)
     assert model.weight.tolist() == before
@@ -157,7 +157,7 @@ def test_threads_record_and_read_at_once():
 
 def test_a_spoiled_tensor_can_be_overwritten_and_one_that_missed_a_write_can_be_written_again():
     table, total = torch.ones(4).to("xla"), torch.zeros(1).to("xla")
-    spoiled = table[torch.tensor([7]).to("xla")]
+    spoiled = table[late([7])]
     total += spoiled
     with pytest.raises(IndexError):
         for _ in range(2):

@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from support import run_python
+from support import late, run_python
 from torch import nn, optim
 
 import torch_pjrt
@@ -25,7 +25,7 @@ OPTIMIZERS = {
 
 
 def train(start, make, device, tokens, *, reads=True, closure=False):
-    """The parameters and the optimizer's state at each error, and at the end."""
+    """The parameters and the optimizer's state at each error, and at the end. In a region, errors come latest."""
     model = copy.deepcopy(start).to(device)
     optimizer, states = make(model.parameters()), []
 
@@ -37,12 +37,14 @@ def train(start, make, device, tokens, *, reads=True, closure=False):
         def forward_and_backward(token=token):
             optimizer.zero_grad()
             # The second term's gradient does not depend on the batch.
-            loss = model[0](torch.tensor([token]).to(device)).square().sum() + model[1].weight.square().sum()
+            loss = model[0](late([token], device)).square().sum() + model[1].weight.square().sum()
             loss.backward()
             return loss
 
         try:
-            loss = optimizer.step(forward_and_backward) if closure else (forward_and_backward(), optimizer.step())[0]
+            with torch_pjrt.compile():
+                loss = optimizer.step(forward_and_backward) if closure else forward_and_backward()
+                optimizer.step() if not closure else None
             loss.item() if reads else None
         except IndexError:
             states.append(state())
@@ -72,9 +74,10 @@ def test_a_failure_in_an_earlier_program_of_the_step_stops_it():
     weight = torch.ones(4).to("xla").requires_grad_()
     optimizer = optim.AdamW([weight])
     with pytest.raises(IndexError, match="No optimizer step has been taken since"):
-        weight[torch.tensor([9]).to("xla")].sum().backward()
-        torch_pjrt.sync()
-        optimizer.step()
+        with torch_pjrt.compile():
+            weight[late([9])].sum().backward()
+            torch_pjrt.sync()
+            optimizer.step()
         weight.cpu()
     assert weight.tolist() == [1] * 4 and not optimizer.state
 
@@ -83,7 +86,8 @@ def test_a_step_on_spoiled_gradients_raises_again_and_changes_nothing():
     weight = torch.ones(4).to("xla").requires_grad_()
     optimizer = optim.AdamW([weight])
     with pytest.raises(IndexError):
-        (weight[torch.tensor([9]).to("xla")] * weight).sum().backward()
+        with torch_pjrt.compile():
+            (weight[late([9])] * weight).sum().backward()
         torch.xla.synchronize()
     with pytest.raises(IndexError):
         optimizer.step()
@@ -102,7 +106,7 @@ def test_after_a_step_that_raises_writes_are_ordinary_again():
         Broken([weight]).step()
     torch_pjrt.sync()
     with pytest.raises(IndexError):
-        weight[torch.tensor([9]).to("xla")]
+        weight[late([9])]
         total.add_(1).cpu()
     assert total.item() == 1
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import commit_seed
+from support import SEED
 
 import torch_pjrt
 from torch_pjrt._graph import operators
@@ -21,7 +21,7 @@ N = 1 << 20  # no machine has room for its square
 
 
 def test_plans_match_the_cpus_on_a_slice_of_opinfo():
-    options = ["--every", "8", "--shard", str(commit_seed() % 8)]
+    options = ["--every", "8", "--shard", str(SEED % 8)]
     command = [sys.executable, str(Path(__file__).with_name("compare_plans.py")), *options]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, f"{options}\n{done.stdout[-4000:]}\n{done.stderr[-1000:]}"

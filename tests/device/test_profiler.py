@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 import torch
-from support import run_python
+from support import late, run_python
 
 import torch_pjrt
 from torch_pjrt._runtime import kernel_times
@@ -97,7 +97,7 @@ def test_a_profile_without_the_device_is_unchanged():
 
 def test_a_failure_ends_the_profile_and_jaxs_profiler_is_left_running(x, tmp_path):
     with pytest.raises(IndexError), torch.profiler.profile():
-        picked = x[torch.tensor([99]).to("xla")]
+        picked = x[late([99])]
     with jax.profiler.trace(tmp_path), pytest.warns(UserWarning, match="no times"), torch.profiler.profile() as profile:
         (x @ x).cpu()
     assert not kernels_in(profile) and list(tmp_path.rglob("*.xplane.pb"))

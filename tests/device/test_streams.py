@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from support import late
 
 import torch_pjrt
 from torch_pjrt._device import marks
@@ -106,7 +107,7 @@ def test_an_events_time_is_when_the_work_before_it_ended(gate, monkeypatch):
 
 
 def test_synchronizing_raises_what_failed_before():
-    picked = torch.ones(2, device="xla")[torch.tensor([5]).to("xla")]
+    picked = torch.ones(2, device="xla")[late([5])]
     with pytest.raises(IndexError):
         torch.xla.current_stream().record_event().synchronize()
     del picked

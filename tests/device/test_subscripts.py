@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ON_CPU_PLATFORM, assert_matches_cpu
+from support import ON_CPU_PLATFORM, assert_matches_cpu, late
 
 import torch_pjrt
 
@@ -140,5 +140,5 @@ def test_an_index_out_of_range_raises_by_the_next_read(name):
     x, function = torch.arange(12.0).view(4, 3), OUT_OF_RANGE[name]
     for index in (4, -5, 2**32 + 1):
         with pytest.raises((IndexError, RuntimeError), match=f"index {index} is out of bounds for size 4"):
-            function(x.to("xla"), torch.tensor([1, index], device="xla")).cpu()
+            function(x.to("xla"), late([1, index])).cpu()
     assert_matches_cpu(function, x, torch.tensor([1, 3]))

@@ -4,7 +4,7 @@ import platform
 
 import pytest
 import torch
-from support import run_python
+from support import late, run_python
 
 import torch_pjrt
 from torch_pjrt._runtime import tuning
@@ -29,7 +29,7 @@ def test_a_large_temporary_buffer_is_kept_between_runs():
 
 
 def test_a_program_on_the_calling_thread_counts_once_and_confines_its_errors():
-    big, index = torch.ones(4096, 4096).to("xla"), torch.tensor([4096]).to("xla")
+    big, index = torch.ones(4096, 4096).to("xla"), late([4096])
     good, bad = big.double() + 2**-40, big[index]
     with pytest.raises(IndexError, match="4096"):
         bad.cpu()

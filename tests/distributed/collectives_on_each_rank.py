@@ -157,7 +157,7 @@ def ranks_that_differ_all_get_an_error():
         with pytest.raises(dist.DistBackendError, match="The ranks differ"):
             mine.cpu()
         dist.barrier()
-    picked = data(rank).to("xla")[torch.tensor([9 if rank == 1 else 0]).to("xla")]
+    picked = data(rank).to("xla")[(torch.ones(1).to("xla") * (9 if rank == 1 else 0)).long()]
     dist.all_reduce(picked)
     with pytest.raises(IndexError if rank == 1 else dist.DistBackendError, match="out of"):
         picked.cpu()

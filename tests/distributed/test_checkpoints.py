@@ -350,7 +350,7 @@ def test_what_cannot_be_saved_leaves_the_last_checkpoint(tmp_path):
     with pytest.raises(RuntimeError, match="pickle"):
         spmd.save({"step": lambda: 2}, tmp_path)
     with pytest.raises(IndexError, match=r"out of (range|bounds)"):
-        spmd.save({"step": full(1.0)[full(5)]}, tmp_path)
+        spmd.save({"step": full(1.0)[(full(1.0) * 5).long()]}, tmp_path)
     spmd.load(state := {}, tmp_path)
     assert state == {"step": 1}
 

@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from support import late
 
 import torch_pjrt
 from torch_pjrt import spmd
@@ -115,7 +116,7 @@ def test_a_tensor_moves_to_another_mesh(mesh):
 
 
 def test_an_index_out_of_range_is_found_on_a_mesh(mesh):
-    indices = spmd.mark_sharding(torch.tensor([0, 1, 2, 9]).to("xla"), mesh, ("x",))
+    indices = spmd.mark_sharding(late([0, 1, 2, 9]), mesh, ("x",))
     with pytest.raises(IndexError, match="9"):
         torch.nn.functional.embedding(indices, torch.ones(4, 2, device="xla")).cpu()
 

@@ -96,7 +96,7 @@ def test_one_program_serves_groups_of_any_size(shapes):
     for ends in ([10, 20, 32], [0, 31, 32], [32, 32, 32], [0, 0, 32], [11, 22, 32]):
         offs = torch.tensor(ends, dtype=torch.int32)
         assert_matches_cpu(lambda a, b, offs: torch._grouped_mm(a, b.mT, offs), a, b, offs, grad=True)
-    assert torch_pjrt.metrics().compiles == 1
+    assert torch_pjrt.metrics().compiles == 2  # the backward pass waits for the check of the offsets
     with pytest.raises(RuntimeError, match="offs must rise"):
         on_device(torch._grouped_mm, a, b.mT, offs.flip(0))
 

@@ -33,6 +33,12 @@ def programs(monkeypatch):
     return texts
 
 
+def body_of(text):
+    """Of the call that holds all of a program's kernels."""
+    name = re.search(r"to_apply=(%\S+?),", text.partition("ENTRY")[2])[1]
+    return text.partition(f"\n{name} (")[2].partition("\n}")[0]
+
+
 def shapes_of(op, text):
     """Of the large results of an HLO op."""
     shapes = [tuple(map(int, each.split(","))) for each in re.findall(rf"= f32\[([\d,]+)\]\S* {op}\(", text)]
@@ -65,7 +71,7 @@ def test_images_keep_their_channels_last_and_filters_are_updated_flat(programs):
     layers = [nn.Conv2d(3, 48, 3), nn.BatchNorm2d(48), nn.AvgPool2d(2, 1), Residual(nn.Conv2d(48, 48, 3, padding=1))]
     model, x = nn.Sequential(*layers, nn.Conv2d(48, 32, 1)), torch.randn(2, 3, 15, 14)
     torch.testing.assert_close(train(model, x, "xla"), train(model, x, "cpu"))
-    entry = programs[-1].partition("ENTRY")[2]
+    entry = body_of(programs[-1])
     assert (48 * 48 * 3 * 3,) in shapes_of("fusion", entry) and (48, 48, 3, 3) not in shapes_of("fusion", entry)
     assert not shapes_of("copy", entry) and not shapes_of("transpose", programs[-1])
 
@@ -84,7 +90,7 @@ def test_cross_entropy_writes_no_one_hot_rows(programs):
 
     operands = [torch.randn(90, 200).requires_grad_(), torch.arange(90) % 7, torch.rand(200)]
     torch.testing.assert_close(gradient(*(each.to("xla") for each in operands)).cpu(), gradient(*operands))
-    assert len(shapes_of("fusion", programs[-1].partition("ENTRY")[2])) <= 2  # the shifted scores, and the gradient
+    assert len(shapes_of("fusion", body_of(programs[-1]))) in (1, 2)  # the gradient, and the shifted scores
 
 
 def test_each_rule_with_the_channels_last(programs):

@@ -1,10 +1,10 @@
-"""A slice of the OpInfo jobs, which the commit picks. `python tests/opinfo` runs them all."""
+"""A slice of the OpInfo jobs, which TEST_SEED picks. `python tests/opinfo` runs them all."""
 
 import sys
 
 import pytest
 from opinfo import suite
-from support import commit_seed
+from support import SEED
 
 # One job in so many.
 SLICES = {"small": (47, None), "planned as if large": (97, "as_if_large"), "padded": (113, "padded")}
@@ -12,7 +12,7 @@ SLICES = {"small": (47, None), "planned as if large": (97, "as_if_large"), "padd
 
 @pytest.mark.parametrize("name", SLICES)
 def test_slice(name, capsys):
-    (every, option), seed = SLICES[name], commit_seed()
+    (every, option), seed = SLICES[name], SEED
     # The seed picks jobs and never samples, so that no slice can fail while the whole sweep passes.
     selection = suite.Selection(every=every, shard=seed % every, **({option: True} if option else {}))
     command = f"python tests/opinfo --every {every} --shard {selection.shard}"

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from torch_pjrt._cache import Cache
 from torch_pjrt._compiler import regions
+from torch_pjrt._compiler.index_proofs import IndexProof
 from torch_pjrt._device import dispatch
 from torch_pjrt._device.functions import ArrayFunction
 from torch_pjrt._graph.views import View
@@ -71,23 +72,25 @@ class _GraphRunner:
         self.is_capturable = all(map(_is_capturable, graph.graph.nodes))
         inputs = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
         self.is_static = all(isinstance(x, torch.Tensor) and all(type(n) is int for n in x.shape) for x in inputs)
+        self.proof = IndexProof(graph.graph) if self.is_capturable and self.is_static else None
         self.captures = Cache[Any, Runner](MOST_CAPTURES)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         inputs = list(arguments)
         arguments.clear()
         # A capture serves one shape, but ops can be padded.
-        if not self.is_capturable or dispatch.overridden or (settings.pads and not self.is_static):
+        if not self.is_capturable or dispatch.overridden or settings.checks or (settings.pads and not self.is_static):
             return self._op_by_op(inputs)
         shapes = None if self.is_static else tuple([_layout(value) for value in inputs])
-        key = (shapes, planner.matmul_precision())
-        runner = self.captures.find(key) or self.captures.put(key, self._capture(inputs))
+        has_good_indices = self.proof is not None and self.proof.holds(inputs)
+        key = (shapes, planner.matmul_precision(), has_good_indices)
+        runner = self.captures.find(key) or self.captures.put(key, self._capture(inputs, has_good_indices))
         return runner(inputs)
 
     def _op_by_op(self, inputs: list[Any]) -> list[Any]:
         return self.graph.forward(*inputs)
 
-    def _capture(self, inputs: list[Any]) -> Runner:
+    def _capture(self, inputs: list[Any], has_good_indices: bool) -> Runner:
         positions = [position for position, value in enumerate(inputs) if isinstance(value, torch.Tensor)]
         if not positions:
             return self._op_by_op
@@ -105,7 +108,7 @@ class _GraphRunner:
 
         try:
             segment, results = capture.capture(
-                run, [stand_ins[i] for i in positions], inputs[positions[0]].device.index
+                run, [stand_ins[i] for i in positions], inputs[positions[0]].device.index, has_good_indices
             )
         except recorder.CutInCapture:
             return self._op_by_op

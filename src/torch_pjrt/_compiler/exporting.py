@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._lowering.context import PASSED, Context
+from torch_pjrt._lowering.portable import under_any_options
 from torch_pjrt._record import capture, recorder
 from torch_pjrt._runtime import client
 from torch_pjrt._shim import native
@@ -74,7 +75,7 @@ def export(module: torch.nn.Module, args: Sequence[Any]) -> jax.export.Exported:
 
     with client.numerics():
         specs = [jax.ShapeDtypeStruct(tensor.shape, dtypes.to_numpy(tensor.dtype)) for tensor in inputs]
-        return jax.export.export(jax.jit(exported))(*specs)
+        return jax.export.export(jax.jit(under_any_options(exported)))(*specs)
 
 
 def _plain(value: Any) -> Any:

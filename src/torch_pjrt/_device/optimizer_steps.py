@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch.optim import optimizer as optimizers
 
-from torch_pjrt._device import dispatch, sharding, sparse
+from torch_pjrt._device import dispatch, patches, sharding, sparse
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.handlers import handles
 from torch_pjrt._device.ops import transfer
@@ -33,6 +33,7 @@ _NO_STEP = ". No optimizer step has been taken since."
 def connect() -> None:
     optimizers.register_optimizer_step_pre_hook(_before_step)
     optimizers.register_optimizer_step_post_hook(_after_step)
+    patches.wrap(torch.amp.GradScaler, "step", _scaled_step)
 
 
 def _positions(me: recorder.Recorder) -> dict[int, int]:
@@ -217,6 +218,18 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         sparse.make_momentum_dense(optimizer)
         sharding.lay_out_state_like_parameters(optimizer)
         recorder.automatic_cut("optimizer.step() finished")
+
+
+def _scaled_step(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """After an error in here, the scaler would take the next step's gradients for unscaled already."""
+    try:
+        return original(scaler, optimizer, *args, **kwargs)
+    except Exception:
+        if getattr(getattr(scaler, "_scale", None), "is_xla", False):
+            scaler._per_optimizer_states.pop(id(optimizer), None)
+            for name in ("grad_scale", "found_inf"):
+                vars(optimizer).pop(name, None)
+        raise
 
 
 @handles("zero_")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_pjrt._execute import arrivals, padding, placement, profiling, recovery, replay, scheduling
+from torch_pjrt._execute import arrivals, checking, padding, placement, profiling, recovery, replay, scheduling
 from torch_pjrt._execute.jobs import Job, Padding
 from torch_pjrt._execute.programs import Program
 from torch_pjrt._execute.scheduling import Unfinished
@@ -250,6 +250,7 @@ def _launch(queue: Queue, job: Job, program: Program) -> None:
         status = earlier.status if earlier else _constant_status(program.where, queue.failure is None)
         if (collection := profiling.active) is not None:
             collection.note_launch(job, program)
+        checked = checking.inputs_to_check(job, program)
         with _profiled("torch_pjrt::execute"):
             flight = Flight(job, program, *program.launch(job, status))
     except Exception as error:
@@ -264,6 +265,8 @@ def _launch(queue: Queue, job: Job, program: Program) -> None:
     state.history.note_run(job.graph)
     live, peak = native.usage(job.device)
     native.set_peak(job.device, max(peak, live + job.carried_bytes + program.needs.temporary))
+    if checked is not None:
+        checking.compare(job, checked, flight.status)
     return None
 
 

@@ -273,10 +273,15 @@ def exact(job: Job) -> Job:
         padding.bucket.has_failed = True
         summary = str(job.error).strip().partition("\n")[0]
         events.report("unpadded", f"its padded program cannot be run: {summary}", job.line(0))
-    plans = dict(zip(padding.bucket.graph.plans, padding.exact_graph.plans))
+    return replace(job, graph=exact_graph(job), padding=None, stays_exact=True, error=None, has_output_types=False)
+
+
+def exact_graph(job: Job) -> Graph:
+    """Return a padded job's graph with the plans that were recorded."""
+    assert job.padding is not None
+    plans = dict(zip(job.padding.bucket.graph.plans, job.padding.exact_graph.plans))
     nodes = [
         Node(plans.get(plan, plan), sources[:-1] if isinstance(plan, BoundedPlan) else sources, phase)
         for plan, sources, phase in job.graph.nodes
     ]
-    graph = Graph(tuple(nodes), job.graph.inputs, job.graph.outputs)
-    return replace(job, graph=graph, padding=None, stays_exact=True, error=None, has_output_types=False)
+    return Graph(tuple(nodes), job.graph.inputs, job.graph.outputs)

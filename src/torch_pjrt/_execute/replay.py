@@ -4,7 +4,7 @@ Only for the CPU platform, whose arrays torch can read in place. Random numbers 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,10 @@ import torch
 
 from torch_pjrt._execute import host
 from torch_pjrt._execute.jobs import Job
-from torch_pjrt._execute.values import Value, on_host
+from torch_pjrt._execute.values import on_host
 from torch_pjrt._graph.arguments import Constant, Number, Operand, leaves, map_leaves
 from torch_pjrt._graph.array_types import ArrayType
+from torch_pjrt._graph.graph import Graph
 from torch_pjrt._graph.plans import Fence, ForeachPlan, OpPlan, Plan
 from torch_pjrt._graph.views import View
 from torch_pjrt._lowering import dtypes
@@ -23,6 +24,8 @@ from torch_pjrt._lowering.context import Context, Spec
 from torch_pjrt._runtime import client, executables
 from torch_pjrt._runtime.metrics import counts
 from torch_pjrt._shim import native
+
+Arrays = Sequence[np.ndarray | None]  # None is a storage that was never written
 
 
 class _Storage(NamedTuple):
@@ -59,25 +62,34 @@ def run(job: Job) -> None:
 
 
 def _run(job: Job) -> None:
-    storages: dict[int, _Storage | None] = {~index: _from_value(value) for index, value in enumerate(job.inputs)}
-    last_use = {source: position for position, node in enumerate(job.graph.nodes) for source in node.sources}
-    kept = set(job.graph.outputs)
-    for plan, sources, _, position, outputs, indices in job.graph.steps():
-        for source in {sources[index] for index in plan.written}:
-            if source < 0 and (storage := storages[source]) is not None:
-                storages[source] = storage._replace(tensor=storage.tensor.clone())
-        numbers = [job.numbers[index] for index in indices]
-        fresh = _apply(storages, plan, sources, numbers)
-        for output, made in zip(outputs, (*(storages[sources[index]] for index in plan.written), *fresh)):
-            if output in last_use or output in kept:
-                storages[output] = made
-        for source in sources:
-            if last_use[source] == position and source not in kept:
-                storages.pop(source, None)
-    arrays = [_to_array(storages[output]) for output in job.graph.outputs]
+    arrays = evaluate(job.graph, job.numbers, [None if value.array is None else on_host(value) for value in job.inputs])
     for value, array in zip(job.outputs, arrays):
         if array is not None:
             value.array, value.type = array, ArrayType.of(array, client.sharding_of(job.device))
+
+
+def evaluate(
+    graph: Graph, all_numbers: Sequence[Any], inputs: Arrays, otherwise: Callable[..., Arrays] | None = None
+) -> Arrays:
+    """Return the graph's outputs. `otherwise(plan, storages, numbers)` gives those of an op that is not served."""
+    storages = {~index: _from_array(array) for index, array in enumerate(inputs)}
+    last_use = {source: position for position, node in enumerate(graph.nodes) for source in node.sources}
+    kept = set(graph.outputs)
+    for plan, sources, _, position, outputs, indices in graph.steps():
+        numbers = [all_numbers[index] for index in indices]
+        if otherwise is not None and isinstance(plan, OpPlan) and not serves(plan):
+            made = list(map(_from_array, otherwise(plan, [_to_array(storages[s]) for s in sources], numbers)))
+        else:
+            for source in {sources[index] for index in plan.written}:
+                if source < 0 and (storage := storages[source]) is not None:
+                    storages[source] = storage._replace(tensor=storage.tensor.clone())
+            fresh = _apply(storages, plan, sources, numbers)
+            made = [*(storages[sources[index]] for index in plan.written), *fresh]
+        storages.update(pair for pair in zip(outputs, made) if pair[0] in last_use or pair[0] in kept)
+        for source in sources:
+            if last_use[source] == position and source not in kept:
+                storages.pop(source, None)
+    return [_to_array(storages[output]) for output in graph.outputs]
 
 
 def _apply(
@@ -132,11 +144,10 @@ def _as_planned(result: torch.Tensor, view: View) -> _Storage:
     return _Storage(result, view, view.memory_shape)
 
 
-def _from_value(value: Value) -> _Storage | None:
-    if value.array is None:
+def _from_array(array: np.ndarray | None) -> _Storage | None:
+    if array is None:
         return None
-    array = on_host(value)
-    return _Storage(host.bytes_of(array).view(dtypes.to_torch(value.type.dtype)), None, array.shape)
+    return _Storage(host.bytes_of(array).view(dtypes.to_torch(array.dtype)), None, array.shape)
 
 
 def _to_array(storage: _Storage | None) -> np.ndarray | None:

@@ -25,6 +25,7 @@ from torch_pjrt._kernels.scopes import call_in_scope
 from torch_pjrt._kernels.traced import MOST_FUNCTIONS
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._lowering.context import PASSED, Context
+from torch_pjrt._lowering.portable import under_any_options
 from torch_pjrt._record import capture, planner, recorder
 from torch_pjrt._runtime import client
 from torch_pjrt._shim import native
@@ -74,6 +75,9 @@ class _Program:
     x64: bool  # the caller's setting
 
     def __call__(self, seed: Array, *arrays: Array) -> list[Array]:
+        return under_any_options(self._run)(seed, *arrays)
+
+    def _run(self, seed: Array, *arrays: Array) -> list[Array]:
         remaining, seed = iter(arrays), lax.bitcast_convert_type(seed, np.int64)
         constants = [next(remaining) if is_given else None for is_given in self.segment.constants]
         numbers = [seed if number == _SEED else number for number in self.segment.numbers]

@@ -24,7 +24,8 @@ _CPU_GUARDS: dict[str, tuple[Setting, str]] = {
     "xla_cpu_experimental_ynn_fusion_type": ("", "large reductions can lose NaN, give wrong values or crash"),
     "xla_cpu_ftz": (False, "subnormal numbers become zero"),
     # `_lowering/sealing.py` stops the rules that are known. Only this platform can do without all of them.
-    _DISABLED_PASSES: ("algsimp", "XLA's simplifier can change values"),
+    # With no simplifier to tidy up after it, the second pass piles up transposes until the compiler's stack overflows.
+    _DISABLED_PASSES: ("algsimp,reshape-mover", "XLA's simplifier can change values"),
 }
 
 

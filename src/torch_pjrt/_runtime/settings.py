@@ -32,5 +32,6 @@ mode = _choice("TORCH_PJRT_MODE", _MODES)
 malloc = "on" if _choice("TORCH_PJRT_MALLOC", _ON + _OFF) in _ON else "off"
 calls_libraries = _choice("TORCH_PJRT_LIBRARY_KERNELS", _ON + _OFF) in _ON
 pads = _choice("TORCH_PJRT_PADDING", _ON + _OFF) in _ON
+checks = _choice("TORCH_PJRT_CHECK", _OFF + _ON) in _ON
 shows_progress = _choice("TORCH_PJRT_PROGRESS", _ON + _OFF) in _ON
 cache_folder = _folder("TORCH_PJRT_CACHE", "programs")

@@ -127,7 +127,9 @@ class _Rewriter:
             for variable in operands:
                 readers[variable].add(calls_library(equation))
                 # A norm reads its operand again, once it has reduced it.
-                uses[variable] += 1 + (reduces and any(x.aval.size >= variable.aval.size for x in equation.outvars))
+                uses[variable] += 1 + (
+                    reduces and any(x.aval.size >= variable.aval.size for x in _variables(equation.outvars))
+                )
             if not calls_library(equation) and (
                 reduces or any(uses[x] == 1 and x in reduced for x in equation.outvars)
             ):

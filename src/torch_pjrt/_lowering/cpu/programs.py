@@ -1,5 +1,7 @@
 """How a whole program for one device of the CPU platform is lowered and compiled."""
 
+from typing import Any
+
 import jax
 from jax.interpreters import mlir
 
@@ -8,7 +10,7 @@ from torch_pjrt._lowering.cpu import reductions
 from torch_pjrt._runtime import options
 
 # As rules of lowering, these also reach into loops and the user's JAX functions.
-RULES = (*reductions.RULES, (sealing.sealed_p, sealing.left_out))
+RULES: Any = (*reductions.RULES, (sealing.sealed_p, sealing.left_out))
 
 
 def lower(program: jax.stages.Traced) -> jax.stages.Lowered:

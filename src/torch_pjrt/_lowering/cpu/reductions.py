@@ -70,6 +70,8 @@ def _merged(x: Array, axes: Sequence[int]) -> tuple[Array, list[int]]:
 def _limit(sign: int, dtype: np.dtype) -> Any:
     if dtype.kind == "b":
         return sign > 0
+    if jnp.issubdtype(dtype, jnp.inexact) and not np.isinf(np.asarray(np.inf, dtype)):  # as some float8 types
+        return sign * jnp.finfo(dtype).max
     return (
         sign * np.inf
         if jnp.issubdtype(dtype, jnp.inexact)
@@ -79,11 +81,13 @@ def _limit(sign: int, dtype: np.dtype) -> Any:
     )
 
 
+# Each primitive's way to combine two elements, and its start for a dtype.
+KINDS: dict[Any, tuple[Combine, Callable[[Any], Any]]] = {
+    lax.reduce_sum_p: (lax.add, lambda _: 0),
+    lax.reduce_max_p: (lax.max, functools.partial(_limit, -1)),
+    lax.reduce_min_p: (lax.min, functools.partial(_limit, 1)),
+}
 RULES = tuple(
     (primitive, mlir.lower_fun(functools.partial(_reduce, combine=combine, start_of=start), multiple_results=False))
-    for primitive, combine, start in [
-        (lax.reduce_sum_p, lax.add, lambda _: 0),
-        (lax.reduce_max_p, lax.max, functools.partial(_limit, -1)),
-        (lax.reduce_min_p, lax.min, functools.partial(_limit, 1)),
-    ]
+    for primitive, (combine, start) in KINDS.items()
 )

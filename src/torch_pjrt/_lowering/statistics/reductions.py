@@ -96,6 +96,7 @@ def _first_extreme(x: Array, axis: int, name: str) -> Array:
         a_wins = jnp.where(is_level, a_place < b_place, (a > b) | (a != a))
         return lax.select(a_wins, a, b), lax.select(a_wins, a_place, b_place)
 
+    x = widen(x) if x.dtype.itemsize == 1 else x  # some of these have no infinity
     places = lax.broadcasted_iota(np.int64, x.shape, axis)
     start = np.array(-np.inf, x.dtype), np.int64(sizes.bound(x.shape[axis]))
     return lax.reduce((x if name == "max" else -x, places), start, better, [axis])[1]

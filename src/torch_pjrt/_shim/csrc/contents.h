@@ -122,7 +122,9 @@ inline Range range_of(const c10::IValue& value) {
   }
   if (!value.isTensor() || !value.toTensor().is_xla()) {
     const auto number = value.isTensor() ? value.toTensor().item() : value.toScalar();
-    if (!is_whole_number(number.type())) return {Extremes::of_any(at::kLong)};
+    // `F.pad` passes its value as a float.
+    const bool is_whole = number.isFloatingPoint() ? std::abs(number.toDouble()) < 0x1p24 : is_whole_number(number.type());
+    if (!is_whole) return {Extremes::of_any(at::kLong)};
     return Range::known(Extremes::between(number.toLong(), number.toLong()));
   }
   const auto& tensor = value.toTensor();

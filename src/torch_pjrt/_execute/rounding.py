@@ -1,0 +1,138 @@
+"""Tells rounding from a wrong value, element by element.
+
+No fixed tolerance serves: a difference of large numbers magnifies an error, and `floor` turns it into a step. So the
+CPU computes the same again and again, each time with other rounding errors, and a value has to lie among the results.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_pjrt._runtime import client
+
+MOST_TRIALS = 48
+_ULPS = {2: 2, 4: 24, 8: 64}  # by which an op may be off, by the size of its dtype
+_MARGIN = 2  # beyond the trials' results, as a multiple of their spread
+# These give the same bits on every platform, and so do views, and ops whose results are not floats.
+_EXACT = frozenset(
+    """
+    _to_copy _unsafe_view abs amax amin aminmax cat ceil clamp clamp_max clamp_min clone constant_pad_nd copy cummax
+    cummin embedding empty empty_like empty_strided fill flip floor full full_like gather index index_select
+    masked_fill max maximum min minimum neg new_empty new_empty_strided new_zeros ones ones_like relu repeat roll round
+    scalar_tensor select_backward sgn sign slice_backward sort stack threshold_backward topk tril triu trunc where zero
+    zeros zeros_like
+    """.split()  # noqa: SIM905
+)
+_EXACT_IF_REAL = frozenset(["add", "sub", "rsub", "mul"])
+# Whether these overflow or underflow depends on the order and the width of their sums.
+_SQUARES = frozenset(
+    ["var", "std", "var_mean", "linalg_vector_norm", "native_layer_norm", "native_layer_norm_backward"]
+)
+_CANCELS = frozenset(["gelu", "gelu_backward", "silu_backward"])  # their error is a share of the first operand
+
+
+def outliers(found: Sequence[torch.Tensor], compute: Callable[[], Sequence[torch.Tensor]]) -> list[torch.Tensor]:
+    """Return, for each of `found`, which elements rounding cannot explain. `compute` gives the CPU's results."""
+    found, wanted = list(map(_as_reals, found)), list(map(_as_reals, compute()))
+    wrong = [~_are_same(*pair) for pair in zip(found, wanted, strict=True)]
+    lows, highs = list(wanted), list(wanted)
+    for trial in range(MOST_TRIALS):
+        if not any(each.any() for each in wrong):
+            break
+        with _Jitter(trial) as jitter:
+            results = compute()
+        if not jitter.has_moved:
+            break
+        for place, other in enumerate(map(_as_reals, results)):
+            low, high = lows[place], highs[place] = lows[place].minimum(other), highs[place].maximum(other)
+            margin = _MARGIN * (high - low)
+            is_unstable = ~_are_same(other, wanted[place]) & ~margin.isfinite()
+            wrong[place] &= ~(is_unstable | ((found[place] >= low - margin) & (found[place] <= high + margin)))
+    return wrong
+
+
+def _as_reals(x: torch.Tensor) -> torch.Tensor:
+    x = torch.view_as_real(x.detach().resolve_conj()) if x.is_complex() else x.detach()
+    return x.double() if x.is_floating_point() else x.long()
+
+
+def _are_same(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (a == b) | ((a != a) & (b != b))
+
+
+def _is_inexact(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()) and value.itemsize > 1
+
+
+class _Jitter(TorchDispatchMode):
+    """Moves the operands and the results of each op that rounds in its own way."""
+
+    def __init__(self, trial: int) -> None:
+        super().__init__()
+        self._trial, self._generator = trial, torch.Generator().manual_seed(trial)
+        self.has_moved = False
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = op.overloadpacket.__name__.removesuffix("_"), kwargs or {}
+        if op.is_view or name in _EXACT or _is_exact_arithmetic(name, args, kwargs):
+            return op(*args, **kwargs)
+        named = dict(zip((each.name for each in op._schema.arguments), args)) | kwargs
+        written = [named.get(each.name) for each in op._schema.arguments if each.alias_info]
+        targets = list(filter(_is_inexact, pytree.tree_leaves(written)))
+        is_accumulating = torch.Tag.pointwise not in op.tags
+
+        def moved(x: torch.Tensor) -> torch.Tensor:
+            return (
+                x if any(x is each for each in targets) else self._moved_operand(x, is_accumulating, name in _SQUARES)
+            )
+
+        results = op(*pytree.tree_map_only(_is_inexact, moved, args), **kwargs)
+        for result in targets or filter(_is_inexact, pytree.tree_leaves(results)):
+            self._move_result(result, args[0] if name in _CANCELS else result)
+        return results
+
+    def _moved_operand(self, x: torch.Tensor, is_accumulating: bool, is_squared: bool) -> torch.Tensor:
+        """Equal elements stay equal, so that a constant still has no variance."""
+        limits, wide = torch.finfo(x.dtype), _wide(x)
+        size = _as_reals(wide).abs().nan_to_num(0, 0, 0)
+        noise = torch.sin((torch.frexp(size).mantissa + _as_reals(wide).signbit()) * (1e9 + 1e5 * self._trial))
+        moved = _like(_as_reals(wide) * (1 + noise * _step(x)), wide)
+        if is_accumulating and self._trial == 1:
+            moved = torch.where(
+                wide.abs() > (limits.max**0.5 / 1e3 if limits.max > 1e30 else limits.max), torch.nan, moved
+            )
+        if is_squared and self._trial == 2:
+            moved = torch.where(wide.abs() < (limits.tiny**0.5 * 1e3 if limits.max > 1e30 else 0), 0, moved)
+        self.has_moved = True
+        return moved.to(x.dtype)
+
+    def _move_result(self, result: torch.Tensor, scale: torch.Tensor) -> None:
+        limits, wide = torch.finfo(result.dtype), _wide(result)
+        error = (wide.abs().maximum(_wide(scale).abs()) + limits.tiny).nan_to_num(0, 0, 0) * _step(result)
+        noise = torch.rand(wide.shape, dtype=wide.dtype, generator=self._generator) * 2 - (
+            1 + 1j if wide.is_complex() else 1
+        )
+        result.copy_(wide + noise * error)
+        self.has_moved = True
+
+
+def _is_exact_arithmetic(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    is_rounded_once = name in _EXACT_IF_REAL or (name == "div" and client.platform() == "cpu")
+    is_real = not any(torch.is_tensor(x) and x.is_complex() for x in args)
+    return is_rounded_once and is_real and len(args) == 2 and kwargs.get("alpha", 1) == 1
+
+
+def _wide(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.complex128 if x.is_complex() else torch.float64).resolve_conj()
+
+
+def _like(reals: torch.Tensor, wide: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_complex(reals.contiguous()) if wide.is_complex() else reals
+
+
+def _step(x: torch.Tensor) -> float:
+    limits = torch.finfo(x.dtype)
+    return limits.eps * _ULPS[limits.bits // 8]
