@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import dataclass, field
 
 import torch
@@ -192,6 +193,9 @@ def _try_line(r, values):
         t=r.choice(DTYPES),
         k=r.choice([1, 3, 8, 50]),
     )
+    # On a branch cut, the sign of a zero decides, and the CPU's own kernels disagree on that.
+    if values[-1].is_complex() and re.search(r"log|sqrt|\*\* 1\.5", line):
+        return None
     try:
         sizes = [x.shape for place, x in enumerate(values) if f"x{place}" in line]
         if kind is not MOVES and "flatten" not in line and math.prod(torch.broadcast_shapes(*sizes)) > 2 * SIZES[-1]:

@@ -120,6 +120,13 @@ def test_long_sums_stay_accurate(shape, dims):
     assert_matches_cpu(lambda x: (x.amax(dims), (-x).amax(dims), (x * 1e5).long().amin(dims)), x, rtol=0, atol=0)
 
 
+def test_a_long_dot_product_stays_accurate():
+    x = (torch.randn(2, 1, 500_000) * 30).round()
+    exact, on_device = (x.double() @ x.double().mT).float(), x.to("xla")
+    torch.testing.assert_close((on_device @ on_device.mT).cpu(), exact, rtol=1e-5, atol=0)
+    torch.testing.assert_close((on_device[0, 0] @ on_device[0, 0]).cpu(), exact[0, 0, 0], rtol=1e-5, atol=0)
+
+
 def test_a_product_with_a_factor_of_zero_is_left_out():
     def run(bias, a):
         return [torch.addmm(bias, a, bias, alpha=alpha) for alpha in (0, 1, 0)], torch.addmv(

@@ -77,6 +77,14 @@ class _Jitter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__.removesuffix("_"), kwargs or {}
+        if (
+            self._trial % 2 == 0
+            and name in ("add", "sub", "rsub")
+            and "out" not in kwargs
+            and _adds_number_to_half(args)
+        ):
+            self.has_moved = True
+            return _in_float32(op, args, kwargs)
         if op.is_view or name in _EXACT or _is_exact_arithmetic(name, args, kwargs):
             return op(*args, **kwargs)
         named = dict(zip((each.name for each in op._schema.arguments), args)) | kwargs
@@ -117,6 +125,19 @@ class _Jitter(TorchDispatchMode):
         )
         result.copy_(wide + noise * error)
         self.has_moved = True
+
+
+def _adds_number_to_half(args: Sequence[Any]) -> bool:
+    """The CPU rounds the number to half precision first. CUDA and this device do not."""
+    has_number = any(not torch.is_tensor(x) or x.ndim == 0 for x in args[:2])
+    return has_number and torch.result_type(*args[:2]) in (torch.float16, torch.bfloat16)
+
+
+def _in_float32(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    dtype = torch.result_type(*args[:2])
+    operands = [(x.to(dtype) if x.ndim else x).float() if torch.is_tensor(x) else x for x in args]
+    result = op(*operands, **kwargs).to(dtype)
+    return args[0].copy_(result) if op._schema.is_mutable else result
 
 
 def _is_exact_arithmetic(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -36,7 +36,7 @@ def dot_general(
     is_half = opmath(lhs.dtype) != lhs.dtype
 
     def plain(lhs: Array, rhs: Array, bias: Array | None = None) -> list[Array]:
-        total = lax.dot_general(lhs, rhs, dimension_numbers, precision, opmath(dtype))
+        total = _by_xla(lhs, rhs, dimension_numbers, precision, opmath(dtype))
         return [convert(total if bias is None else total + convert(bias, total.dtype), dtype)]
 
     operands = [lhs, rhs] if bias is None else [lhs, rhs, bias]
@@ -61,6 +61,19 @@ def dot_general(
         return [_multiply(form, sizes, transposed, a, b, *addends).reshape(shape)]
 
     return library.either(by_library, plain, operands, [Spec(shape, dtype)])[0]
+
+
+def _by_xla(lhs: Array, rhs: Array, dimension_numbers: Any, precision: Any, dtype: np.dtype) -> Array:
+    """XLA adds up a row times a column one term at a time, which loses three digits over a million terms."""
+    left, right = (Axes(x.shape, *axes) for x, axes in zip((lhs, rhs), zip(*dimension_numbers)))
+    if not (left.size(left.free) == 1 and right.size(right.free) == 1):
+        return lax.dot_general(lhs, rhs, dimension_numbers, precision, dtype)
+    a, b = (
+        lax.squeeze(lax.transpose(convert(x, dtype), axes.free + axes.batch + axes.inner), range(len(axes.free)))
+        for x, axes in ((lhs, left), (rhs, right))
+    )
+    total = (a * b).sum(tuple(range(len(left.batch), a.ndim)))
+    return total.reshape(*total.shape, *[1] * (len(left.free) + len(right.free)))
 
 
 class Axes:

@@ -6,7 +6,7 @@ from jax import Array
 
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.cpu import products
-from torch_pjrt._lowering.dtypes import convert, is_floating, opmath, widen
+from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath, widen
 from torch_pjrt._lowering.elementwise.activations import gelu
 from torch_pjrt._lowering.numbers import Number
 from torch_pjrt._lowering.table import lowers
@@ -20,7 +20,7 @@ def product(op: Context, a: Array, b: Array) -> Array:
 
 
 def _is_for_cpu_forms(op: Context, a: Array, b: Array) -> bool:
-    return op.platform == "cpu" and is_floating(a.dtype) and a.dtype == b.dtype and a.shape[:-2] == b.shape[:-2]
+    return op.platform == "cpu" and is_inexact(a.dtype) and a.dtype == b.dtype and a.shape[:-2] == b.shape[:-2]
 
 
 def _on_cpu(op: Context, a: Array, b: Array, dtype: np.dtype, bias: Array | None = None) -> Array:
