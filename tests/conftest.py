@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("TEST_PLATFORM", "cpu")
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the tests' processes share a GPU
@@ -14,7 +15,6 @@ from support import ON_CPU_PLATFORM
 
 import torch_pjrt
 from torch_pjrt._execute.state import DeviceState, _states, state_of
-from torch_pjrt._passes.families import Families
 
 gc.set_threshold(100_000)  # by default, collections take a sixth of the time of importing and tracing
 
@@ -24,24 +24,47 @@ def pytest_runtest_setup(item):
         pytest.skip("it needs the CPU platform")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shuffle", type=int, metavar="SEED", help="run the tests in a random order")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (seed := config.getoption("--shuffle")) is not None:
+        random.Random(seed).shuffle(items)
+
+
 @pytest.fixture
-def state(monkeypatch):
-    """The first device's, with nothing compiled and no history."""
-    for name in ("programs", "splits", "history", "families", "stable_stretches"):
-        monkeypatch.setattr(state_of(0), name, getattr(DeviceState(), name))
+def state():
+    """The first device's."""
     return state_of(0)
 
 
 @pytest.fixture
-def auto_mode(state, monkeypatch):
+def auto_mode(monkeypatch):
     monkeypatch.setattr("torch_pjrt._runtime.settings.mode", "auto")
+
+
+@pytest.fixture
+def own_plans():
+    """For a test that changes what a lowering does. A plan keeps its trace."""
+    from torch_pjrt._device import dispatch
+    from torch_pjrt._record import planner
+
+    def forget():
+        dispatch.plans.clear()
+        planner._plans.clear()
+
+    forget()
+    yield
+    forget()
 
 
 @pytest.fixture(autouse=True)
 def clean_device():
-    """Each test starts seeded, with nothing pending, no sizes seen and the counters at zero. It leaves no error."""
+    """Each test starts seeded, with nothing pending or compiled, no history and no counts. It leaves no error."""
     for each in _states.values():
-        each.families = Families()
+        for name in ("programs", "splits", "history", "families", "stable_stretches"):
+            setattr(each, name, getattr(DeviceState(), name))
     torch.manual_seed(0)
     torch_pjrt.reset_metrics()
     yield

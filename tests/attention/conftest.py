@@ -2,8 +2,8 @@ import pytest
 
 
 @pytest.fixture
-def small_tiles(monkeypatch):
-    """Tiles of 8 by 8, so that a few dozen tokens take the loops. A test's shapes must be its own: plans are kept."""
+def small_tiles(monkeypatch, own_plans):
+    """Tiles of 8 by 8, so that a few dozen tokens take the loops."""
     from torch_pjrt._lowering.attention import blockwise
 
     monkeypatch.setattr(blockwise, "CPU_SIDE", 8)

@@ -44,7 +44,7 @@ def operands(queries, keys, mask):
     ("side", "queries", "keys", "mask"),
     [(256, 5, 7, "additive"), (8, 1, 21, None), (8, 19, 29, "causal"), (8, 21, 13, "additive"), (8, 13, 21, "boolean")],
 )
-def test_in_plain_xla(side, queries, keys, mask, outcomes, monkeypatch):
+def test_in_plain_xla(side, queries, keys, mask, outcomes, monkeypatch, own_plans):
     monkeypatch.setattr(blockwise, "CPU_SIDE", side)
     monkeypatch.setattr(blockwise, "ACCELERATOR_SIDE", side)
 
@@ -105,7 +105,7 @@ def test_a_growing_cache_shares_programs(state):
         return outs
 
     torch.testing.assert_close(decode(key.to("xla"), value.to("xla"), queries), decode(key, value, queries))
-    assert torch_pjrt.metrics().compiles <= 5
+    assert torch_pjrt.metrics().compiles <= 5 and torch_pjrt.metrics().padded_runs >= 20
 
 
 def test_jagged_batches_share_programs(state, small_tiles):

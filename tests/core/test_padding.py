@@ -352,6 +352,7 @@ def test_nothing_compiles_in_a_prepared_range(mode, monkeypatch):
     for sizes in [(1, 2), (8, 299), (2, 2), *[(5, 77)] * 40, *drawn]:
         serve(*sizes)
     assert (torch_pjrt.metrics().compiles, torch_pjrt.metrics().replays) == (0, 0)
+    assert torch_pjrt.metrics().padded_runs >= len(drawn)
 
 
 @pytest.mark.parametrize(

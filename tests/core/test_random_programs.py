@@ -112,6 +112,7 @@ def test_replayed(seed, auto_mode, state):
 def test_with_every_size_padded(seed, state, monkeypatch):
     forced_padding.install(monkeypatch.setattr)
     assert run(seed, "xla") == run(seed, "cpu")
+    assert torch_pjrt.metrics().padded_runs
 
 
 # These do the same whatever the sizes of their two matrices are, so that their graphs are a family.

@@ -56,6 +56,7 @@ def test_a_save_of_other_data_raises_the_pending_error_first(tmp_path):
 UNREAD = "torch.ones(4).to('xla')[(torch.ones(1).to('xla') * {}).long()]"
 ENDINGS = {
     "pending": "{}",
+    "in flight": "{}; torch.xla.Event(enable_timing=True).record()",
     "in a thread": "thread = threading.Thread(target=lambda: {}); thread.start(); thread.join()",
     "in a forked worker": (
         "worker = multiprocessing.get_context('fork').Process(target=lambda: {}); worker.start(); worker.join(); "

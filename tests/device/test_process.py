@@ -73,15 +73,6 @@ def test_exit_is_clean_during_a_compile():
     assert (done.returncode, done.stderr) == (3, "")
 
 
-def test_an_error_that_was_never_read_is_shown_at_exit():
-    done = run_python("""
-        import torch, torch_pjrt
-        picked = torch.ones(3, device="xla")[torch.tensor([5], device="xla")]
-        torch_pjrt.sync()
-    """)
-    assert "index 5 is out of bounds" in done.stderr
-
-
 def test_bad_settings_are_named():
     assert "TORCH_PJRT_MODE must be" in run_python("import torch_pjrt", check=False, TORCH_PJRT_MODE="fast").stderr
     done = run_python("import torch, torch_pjrt; torch.ones(1, device='xla')", check=False, JAX_PLATFORMS="nothing")

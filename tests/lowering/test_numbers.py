@@ -137,7 +137,7 @@ def test_changing_numbers_give_the_right_values_from_two_programs(name):
     has_gradient = any(y.requires_grad for y in torch.utils._pytree.tree_leaves(call(x.requires_grad_(), numbers[0])))
     for number in numbers:
         assert_matches_cpu(call, x, number, grad=has_gradient, rtol=1e-4, atol=1e-5)
-    assert torch_pjrt.metrics().compiles <= 2
+    assert torch_pjrt.metrics().compiles <= 2 + (name == "fake_quantize")  # its backward pass waits for its check
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,6 +1,10 @@
 """When a result on the device counts as equal to the CPU's."""
 
+import contextlib
+
 import torch
+
+from torch_pjrt._execute import rounding
 
 TOLERANCES = {torch.float64: 1e-7, torch.complex128: 1e-7, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 FLOAT32_TOLERANCE = 1e-4
@@ -32,7 +36,8 @@ def assert_same_form(found, wanted, with_strides):
         assert _is_dense(found) and not _is_dense(wanted), f"strides {found.stride()}, expected {wanted.stride()}"
 
 
-def assert_same_values(found, wanted, exact_answer):
+def assert_same_values(found, wanted, on_cpu):
+    """`on_cpu(change)` gives the CPU's result again, for inputs that went through `change`."""
     found, wanted = found.detach().cpu(), wanted.detach()
     if wanted.is_floating_point() and wanted.itemsize == 1:  # torch compares float8 only bit by bit
         found, wanted = found.float(), wanted.float()
@@ -40,17 +45,19 @@ def assert_same_values(found, wanted, exact_answer):
     try:
         torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
     except AssertionError:
-        if wanted.dtype not in WIDER or not _is_as_accurate(found, wanted, exact_answer(), tolerance):
+        if wanted.dtype not in WIDER or on_cpu is None or _inaccurate(found, wanted, on_cpu, tolerance).any():
             raise
 
 
-def _is_as_accurate(found, wanted, exact, tolerance):
-    """In an ill-conditioned sample the CPU's answer is off too, so both are measured against 64 bits."""
-    if exact is None or not torch.equal(found.isfinite(), wanted.isfinite()):
-        return False
-    finite = wanted.isfinite()
-    if not torch.equal(found[~finite].nan_to_num(), wanted[~finite].nan_to_num()):
-        return False
-    exact = exact.detach()[finite]
-    allowed = 4 * (wanted[finite] - exact).abs().max() + tolerance * (1 + exact.abs())
-    return bool(((found[finite] - exact).abs() <= allowed).all())
+def _inaccurate(found, wanted, on_cpu, tolerance):
+    """In an ill-conditioned sample the CPU's answer is off too. Each element is judged by its own errors alone."""
+    if not torch.equal(found.isfinite(), wanted.isfinite()):
+        return torch.tensor(True)
+    wrong = ~torch.isclose(found, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
+    with contextlib.suppress(RuntimeError):  # the op has no wider form
+        exact = on_cpu(lambda x: x.to(WIDER.get(x.dtype, x.dtype))).detach()
+        wrong &= ~((found - exact).abs() <= 4 * (wanted - exact).abs() + tolerance * (1 + exact.abs()))
+    if not wrong.any():
+        return wrong
+    (unexplained,) = rounding.outliers([found[wrong]], lambda: [on_cpu(None)[wrong]])
+    return unexplained

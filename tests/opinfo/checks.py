@@ -168,14 +168,13 @@ class Comparison:
             agreement.assert_same_form(*pair, with_strides=self.check in WITH_STRIDES)
 
     def _compare_values(self, sample, found, wanted):
-        def exact_answer(position):
-            with contextlib.suppress(Exception):
-                return self._call(sample, "cpu", lambda x: x.to(agreement.WIDER.get(x.dtype, x.dtype)))[position]
+        def on_cpu(position, change):
+            return self._call(sample, "cpu", change)[position]
 
         self._compare_forms(found, wanted)
         for position, (ours, theirs) in enumerate(zip(found, wanted)):
             if isinstance(theirs, torch.Tensor):
-                agreement.assert_same_values(ours, theirs, functools.partial(exact_answer, position))
+                agreement.assert_same_values(ours, theirs, functools.partial(on_cpu, position))
 
     def _compare_distributions(self, sample, wanted):
         def draw(device):

@@ -71,7 +71,7 @@ def test_a_wrong_distribution_is_told_from_the_right_one(name):
 def test_an_svd_may_differ_in_phase_and_nothing_else():
     def compare(*factors):
         for pair in zip(spectra.invariants("svd", factors), spectra.invariants("svd", (u, s, v))):
-            agreement.assert_same_values(*pair, lambda: None)
+            agreement.assert_same_values(*pair, None)
 
     u, s, v = torch.randn(5, 3, dtype=torch.complex64).svd(some=False)
     compare(u * 1j, s, v * 1j)
@@ -91,3 +91,13 @@ def test_strides_must_agree_where_they_mean_something():
     agreement.assert_same_form(torch.ones(3, 1), torch.ones(1, 3).T, with_strides=True)
     with pytest.raises(AssertionError, match="strides"):
         agreement.assert_same_form(images, images.to(memory_format=torch.channels_last), with_strides=True)
+
+
+def test_one_elements_large_error_does_not_excuse_anothers():
+    def on_cpu(change):
+        x = (change or torch.clone)(torch.tensor([1e7, 1.0]))
+        return (x + 0.4) - x
+
+    agreement.assert_same_values(torch.tensor([0.4, 0.4]), on_cpu(None), on_cpu)
+    with pytest.raises(AssertionError):
+        agreement.assert_same_values(torch.tensor([0.4, 0.5]), on_cpu(None), on_cpu)

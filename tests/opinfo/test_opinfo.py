@@ -24,3 +24,5 @@ def test_slice(name, capsys):
     surprises = [str(result)[:600] for result in results if result.is_surprising]
     assert not surprises, "\n".join([announcement, *surprises])
     assert sum(result.verdict == "skipped" for result in results) < len(results) / 4
+    if option == "padded":
+        assert sum(result.padding in ("all", "some") for result in results) > len(results) / 2

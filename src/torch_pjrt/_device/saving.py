@@ -51,7 +51,7 @@ def _require_values(storages: list[torch.UntypedStorage]) -> None:
     from torch_pjrt._record import recorder
 
     reason = "a file is about to be saved"
-    recorder.raise_due(reason)
+    recorder.raise_all(reason)
     for storage in storages:
         if storage.device.type == "xla" and storage.nbytes():
             storage_id = native.locate(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))[0]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch_pjrt._graph.graph import Graph
     from torch_pjrt._runtime.kernel_times import Instruction, Kernel, Run
 
-_OP_SCOPE = re.compile(r"/([^/]+:\d+|the backward pass)/jit\((\w+)\)")  # as tracing.py names them
+_OP_SCOPE = re.compile(r"(?:^|/)([^/]+:\d+|the backward pass)/jit\((\w+)\)")  # as tracing.py names them
 _Scope = tuple[str, str]  # a line and an op
 
 

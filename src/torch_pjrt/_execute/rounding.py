@@ -31,6 +31,8 @@ _EXACT_IF_REAL = frozenset(["add", "sub", "rsub", "mul"])
 _SQUARES = frozenset(
     ["var", "std", "var_mean", "linalg_vector_norm", "native_layer_norm", "native_layer_norm_backward"]
 )
+_PRODUCTS = frozenset(["mm", "bmm", "addmm", "mv"])  # oneDNN pads odd sizes in half precision, and inf * 0 is NaN
+_HALVES = (torch.float16, torch.bfloat16)
 _CANCELS = frozenset(["gelu", "gelu_backward", "silu_backward"])  # their error is a share of the first operand
 
 
@@ -98,6 +100,8 @@ class _Jitter(TorchDispatchMode):
             )
 
         results = op(*pytree.tree_map_only(_is_inexact, moved, args), **kwargs)
+        if self._trial == 3 and name in _PRODUCTS and not targets and results.dtype in _HALVES:
+            results.copy_(op(*pytree.tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs))
         for result in targets or filter(_is_inexact, pytree.tree_leaves(results)):
             self._move_result(result, args[0] if name in _CANCELS else result)
         return results
@@ -130,7 +134,7 @@ class _Jitter(TorchDispatchMode):
 def _adds_number_to_half(args: Sequence[Any]) -> bool:
     """The CPU rounds the number to half precision first. CUDA and this device do not."""
     has_number = any(not torch.is_tensor(x) or x.ndim == 0 for x in args[:2])
-    return has_number and torch.result_type(*args[:2]) in (torch.float16, torch.bfloat16)
+    return has_number and torch.result_type(*args[:2]) in _HALVES
 
 
 def _in_float32(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:

@@ -52,7 +52,7 @@ def shut_down(everyone: list[Any]) -> Failure | None:
             with queue.state.lock:
                 if is_failing:
                     queue.jobs.clear()
-                elif device in owner.tapes and owner.tapes[device].has_forward_checks:
+                elif device in owner.tapes and owner.tapes[device].has_checks:
                     owner.enqueue(device, "the process is ending")
                 elif not any(job.graph.has_checks for job in queue.jobs):
                     queue.jobs.clear()

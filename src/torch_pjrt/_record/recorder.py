@@ -321,6 +321,16 @@ def raise_due(reason: str, but_for: int | None = None) -> None:
         recorder.raise_failure(device)
 
 
+def raise_all(reason: str) -> None:
+    """As `raise_due`, and for the checks of a backward pass too."""
+    recorder = current()
+    if not recorder.captures:
+        if any(tape.has_checks for tape in recorder.tapes.values()):
+            recorder.cut(reason)
+        recorder.finish()
+        recorder.raise_failures()
+
+
 def assign(storage: int, device: int, value: Value) -> None:
     """Replace all of a storage's contents. Ops that are already recorded keep the old ones."""
     nbytes = value.array.nbytes

@@ -1,0 +1,16 @@
+"""A slice of the sweep, which TEST_SEED picks. `make chains` is the long form."""
+
+import pytest
+from chains import sweep
+from chains.making import make_chain
+from support import SEED
+
+
+@pytest.mark.parametrize(
+    ("compiler", "count"),
+    [("ours", 60), *(pytest.param(each, 300, marks=pytest.mark.slow) for each in ("ours", "simplifying"))],
+)
+def test_slice(compiler, count):
+    start = 1000 * SEED + count
+    faults = sweep.faults(range(start, start + count), compiler)
+    assert not [f"chain {seed}: {fault}\n{make_chain(seed)}" for seed, fault in faults]
