@@ -19,19 +19,22 @@ _MARGIN = 2  # beyond the trials' results, as a multiple of their spread
 # These give the same bits on every platform, and so do views, and ops whose results are not floats.
 _EXACT = frozenset(
     """
-    _to_copy _unsafe_view abs amax amin aminmax cat ceil clamp clamp_max clamp_min clone constant_pad_nd copy cummax
+    _to_copy _unsafe_view amax amin aminmax cat ceil clamp clamp_max clamp_min clone constant_pad_nd copy cummax
     cummin embedding empty empty_like empty_strided fill flip floor full full_like gather index index_select
     masked_fill max maximum min minimum neg new_empty new_empty_strided new_zeros ones ones_like relu repeat roll round
-    scalar_tensor select_backward sgn sign slice_backward sort stack threshold_backward topk tril triu trunc where zero
+    scalar_tensor select_backward sign slice_backward sort stack threshold_backward topk tril triu trunc where zero
     zeros zeros_like
     """.split()  # noqa: SIM905
 )
-_EXACT_IF_REAL = frozenset(["add", "sub", "rsub", "mul"])
+_EXACT_IF_REAL = frozenset(["abs", "sgn", "add", "sub", "rsub", "mul"])
 # Whether these overflow or underflow depends on the order and the width of their sums.
+_PRODUCTS = frozenset(["mm", "bmm", "addmm", "mv", "dot"])
+_SUMS = _PRODUCTS | {"sum", "mean", "cumsum", "_softmax_backward_data", "_log_softmax_backward_data"}
 _SQUARES = frozenset(
     ["var", "std", "var_mean", "linalg_vector_norm", "native_layer_norm", "native_layer_norm_backward"]
 )
-_PRODUCTS = frozenset(["mm", "bmm", "addmm", "mv"])  # oneDNN pads odd sizes in half precision, and inf * 0 is NaN
+# The trials that stand for something else than rounding.
+_OVERFLOW, _UNDERFLOW, _IN_FLOAT32 = range(1, 4)
 _HALVES = (torch.float16, torch.bfloat16)
 _CANCELS = frozenset(["gelu", "gelu_backward", "silu_backward"])  # their error is a share of the first operand
 
@@ -79,12 +82,7 @@ class _Jitter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__.removesuffix("_"), kwargs or {}
-        if (
-            self._trial % 2 == 0
-            and name in ("add", "sub", "rsub")
-            and "out" not in kwargs
-            and _adds_number_to_half(args)
-        ):
+        if self._trial % 2 == 0 and _adds_number_to_half(name, args, kwargs):
             self.has_moved = True
             return _in_float32(op, args, kwargs)
         if op.is_view or name in _EXACT or _is_exact_arithmetic(name, args, kwargs):
@@ -92,49 +90,47 @@ class _Jitter(TorchDispatchMode):
         named = dict(zip((each.name for each in op._schema.arguments), args)) | kwargs
         written = [named.get(each.name) for each in op._schema.arguments if each.alias_info]
         targets = list(filter(_is_inexact, pytree.tree_leaves(written)))
-        is_accumulating = torch.Tag.pointwise not in op.tags
 
         def moved(x: torch.Tensor) -> torch.Tensor:
-            return (
-                x if any(x is each for each in targets) else self._moved_operand(x, is_accumulating, name in _SQUARES)
-            )
+            return x if any(x is each for each in targets) else self._moved_operand(x, name)
 
         results = op(*pytree.tree_map_only(_is_inexact, moved, args), **kwargs)
-        if self._trial == 3 and name in _PRODUCTS and not targets and results.dtype in _HALVES:
+        # oneDNN pads a product in half precision to an even size, and inf * 0 is NaN.
+        if self._trial == _IN_FLOAT32 and name in _PRODUCTS and not targets and results.dtype in _HALVES:
             results.copy_(op(*pytree.tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs))
         for result in targets or filter(_is_inexact, pytree.tree_leaves(results)):
             self._move_result(result, args[0] if name in _CANCELS else result)
         return results
 
-    def _moved_operand(self, x: torch.Tensor, is_accumulating: bool, is_squared: bool) -> torch.Tensor:
+    def _moved_operand(self, x: torch.Tensor, name: str) -> torch.Tensor:
         """Equal elements stay equal, so that a constant still has no variance."""
         limits, wide = torch.finfo(x.dtype), _wide(x)
-        size = _as_reals(wide).abs().nan_to_num(0, 0, 0)
-        noise = torch.sin((torch.frexp(size).mantissa + _as_reals(wide).signbit()) * (1e9 + 1e5 * self._trial))
-        moved = _like(_as_reals(wide) * (1 + noise * _step(x)), wide)
-        if is_accumulating and self._trial == 1:
-            moved = torch.where(
-                wide.abs() > (limits.max**0.5 / 1e3 if limits.max > 1e30 else limits.max), torch.nan, moved
-            )
-        if is_squared and self._trial == 2:
-            moved = torch.where(wide.abs() < (limits.tiny**0.5 * 1e3 if limits.max > 1e30 else 0), 0, moved)
-        self.has_moved = True
-        return moved.to(x.dtype)
+        reals, sums_in = _as_reals(wide), torch.finfo(torch.promote_types(x.dtype, torch.float32))
+        mantissas = torch.frexp(reals.nan_to_num(0, 0, 0)).mantissa
+        moved = (reals * (1 + torch.sin(mantissas * (1e9 + 1e5 * self._trial)) * _step(x))).clamp(
+            limits.min, limits.max
+        )
+        if self._trial in (_OVERFLOW, _UNDERFLOW) and (name in _SUMS or name in _SQUARES):
+            is_huge = moved.abs() > sums_in.max**0.5 / 1e3  # the CPU may have overflowed, or the device
+            moved = torch.where(is_huge, torch.nan if self._trial == _OVERFLOW else 0, moved)
+        if self._trial == _UNDERFLOW and name in _SQUARES:
+            moved = torch.where(moved.abs() < sums_in.tiny**0.5 * 1e3, 0, moved)
+        moved, self.has_moved = torch.where(reals.isfinite(), moved, reals), True
+        return (torch.view_as_complex(moved.contiguous()) if x.is_complex() else moved).to(x.dtype)
 
     def _move_result(self, result: torch.Tensor, scale: torch.Tensor) -> None:
-        limits, wide = torch.finfo(result.dtype), _wide(result)
-        error = (wide.abs().maximum(_wide(scale).abs()) + limits.tiny).nan_to_num(0, 0, 0) * _step(result)
-        noise = torch.rand(wide.shape, dtype=wide.dtype, generator=self._generator) * 2 - (
-            1 + 1j if wide.is_complex() else 1
-        )
-        result.copy_(wide + noise * error)
+        wide = _wide(result)
+        size = wide.abs().maximum(_wide(scale).abs()) + torch.finfo(result.dtype).tiny
+        ups, downs = torch.rand(2, *wide.shape, dtype=wide.dtype, generator=self._generator)
+        result.copy_(wide + (ups - downs) * size.nan_to_num(0, 0, 0) * _step(result))
         self.has_moved = True
 
 
-def _adds_number_to_half(args: Sequence[Any]) -> bool:
+def _adds_number_to_half(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """The CPU rounds the number to half precision first. CUDA and this device do not."""
-    has_number = any(not torch.is_tensor(x) or x.ndim == 0 for x in args[:2])
-    return has_number and torch.result_type(*args[:2]) in _HALVES
+    if name not in ("add", "sub", "rsub") or "out" in kwargs:
+        return False
+    return any(not torch.is_tensor(x) or x.ndim == 0 for x in args[:2]) and torch.result_type(*args[:2]) in _HALVES
 
 
 def _in_float32(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
@@ -147,15 +143,11 @@ def _in_float32(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.T
 def _is_exact_arithmetic(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     is_rounded_once = name in _EXACT_IF_REAL or (name == "div" and client.platform() == "cpu")
     is_real = not any(torch.is_tensor(x) and x.is_complex() for x in args)
-    return is_rounded_once and is_real and len(args) == 2 and kwargs.get("alpha", 1) == 1
+    return is_rounded_once and is_real and len(args) <= 2 and kwargs.get("alpha", 1) == 1
 
 
 def _wide(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.complex128 if x.is_complex() else torch.float64).resolve_conj()
-
-
-def _like(reals: torch.Tensor, wide: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_complex(reals.contiguous()) if wide.is_complex() else reals
 
 
 def _step(x: torch.Tensor) -> float:
