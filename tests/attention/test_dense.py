@@ -199,8 +199,9 @@ def test_a_transposed_query_gives_the_cpus_strides_at_any_rank(batches):
 
 
 @pytest.mark.parametrize("hidden", [-1e4, -1e9, torch.finfo(torch.float32).min])
-@pytest.mark.parametrize("length", [12, 300])
-def test_gradients_where_a_finite_mask_hides_a_whole_row(length, hidden):
+@pytest.mark.parametrize(("length", "is_replayed"), [(12, False), (300, False), (300, True)])
+def test_gradients_where_a_finite_mask_hides_a_whole_row(length, is_replayed, hidden, request):
+    request.getfixturevalue("replayed") if is_replayed else None
     is_real = torch.arange(length) < torch.tensor([[length], [length - 5]])
     mask = ~(is_real[:, :, None] & is_real[:, None, :]) * torch.tensor(hidden)
 

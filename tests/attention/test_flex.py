@@ -80,3 +80,13 @@ def test_the_cpu_keeps_its_refusal():
     x = torch.ones(1, 1, 4, 4, requires_grad=True)
     with pytest.raises(NotImplementedError, match="backward on CPU"):
         flex_attention(x, x, x)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_gradients_where_a_huge_number_hides_a_whole_row():
+    def attend(query, key, value):
+        if query.is_xla:
+            return flex_attention(query, key, value, lambda score, b, h, i, j: score - 1e9 * (i == 2))
+        return (query @ key.mT / 4 - 1e9 * (torch.arange(6) == 2)[:, None]).softmax(-1) @ value
+
+    assert_matches_cpu(attend, *torch.randn(3, 1, 1, 6, 16), grad=True)

@@ -58,7 +58,9 @@ def test_errors():
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("spoiled", range(4), ids=["query", "key", "value", "gradient"])
-def test_what_is_not_finite_stays_in_its_sequence(spoiled, value):
+@pytest.mark.parametrize("is_replayed", [False, pytest.param(True, marks=pytest.mark.cpu_platform)])
+def test_what_is_not_finite_stays_in_its_sequence(is_replayed, spoiled, value, request):
+    request.getfixturevalue("replayed") if is_replayed else None
     arrays = torch.randn(4, 17, 2, 8)
     arrays[spoiled, 4, 0, 3] = value
     offsets = torch.tensor([0, 3, 12, 17])

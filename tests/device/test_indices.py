@@ -147,6 +147,8 @@ STEPS = [
     lambda r, a, b: r.choice([torch.maximum, torch.minimum])(a, b),
     lambda r, a, b: a % r.choice([-4, 3, 9]),
     lambda r, a, b: a.cumsum(0),
+    lambda r, a, b: torch.add(a.char() + 100, b.char() + 100, out=torch.empty_like(a)),
+    lambda r, a, b: a.byte().maximum(torch.tensor(-1).to(a.device)).long(),
     lambda r, a, b: (a * 40).to(r.choice([torch.int8, torch.uint8, torch.bool])).long(),
     lambda r, a, b: a.clone().view(torch.int32)[::2].long(),
     lambda r, a, b: torch.where(a > b, a, b - 1),
@@ -188,12 +190,14 @@ def test_no_bad_index_is_taken_for_good(seed, auto_mode, monkeypatch):
 
 
 def test_a_write_that_a_failure_held_back_is_not_believed():
-    index, table = torch.tensor([9]).to("xla"), torch.ones(4).to("xla")
+    index, uploaded, table = torch.tensor([9]).to("xla"), torch.tensor([3]).to("xla"), torch.ones(4).to("xla")
     with pytest.raises(IndexError):
         index.copy_(torch.ones(2, dtype=torch.int64).to("xla")[table[:1].long() * 7])
         torch_pjrt.sync(wait=True)
     with pytest.raises(IndexError, match="index 9"):
         table[index].cpu()
+    table[uploaded]
+    assert not is_checked()
 
 
 def test_a_region_is_not_cut_to_look_at_an_index():

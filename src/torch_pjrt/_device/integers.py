@@ -93,6 +93,10 @@ def _follows(rule: int, operator: Operator, named: dict[str, Any], results: Sequ
     """Whether this call of the op is one that its rule describes."""
     if operator.base in ("max", "min"):
         return len(results) == 2
+    if operator.outs and rule not in (POSITIONS, DRAWS):  # it may have computed in a narrower dtype
+        return False
+    if rule in (CLAMP, REMAINDER):  # in a narrower dtype, a bound may wrap around
+        return results[-1].dtype == torch.int64
     return rule != DRAWS or named.get("to") is not None
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_pjrt._lowering.attention import dropout
+from torch_pjrt._lowering.attention.blockwise import LARGEST_EXACT_LOGARITHM
 
 aten = torch.ops.aten
 _ROWS = 256  # queries at a time
@@ -64,6 +65,17 @@ def _by_rows(call: Call, step: int) -> Iterator[_Rows]:
         yield _Rows(part, scores, kept)
 
 
+def _product(call: Call, scores: Tensor, weights: Tensor, x: Tensor) -> Tensor:
+    """Return `weights @ x`. Among packed sequences, what is not finite counts only where its score is not hidden."""
+    if call.windows is None:
+        return weights @ x
+    is_seen = scores != -torch.inf
+    total = weights.where(is_seen, 0) @ x.where(x.isfinite(), 0)
+    for limit, is_present in ((torch.inf, ~(x < torch.inf)), (-torch.inf, ~(x > -torch.inf))):
+        total = total + torch.where(is_seen.to(x.dtype) @ is_present.to(x.dtype) > 0, limit, 0).to(x.dtype)
+    return total
+
+
 def _flash_options(call: Call) -> dict[str, Any] | None:
     """None if the CPU's fused kernel does not serve the call."""
     if not call.allows_library or call.windows is not None or call.seed is not None:
@@ -88,14 +100,15 @@ def forward_on_cpu(*arguments: Any) -> list[Tensor]:
         largest = scores.amax(3, keepdim=True)
         weights = (scores - largest.where(largest != -torch.inf, 0)).exp()
         total = weights.sum(3, keepdim=True)
-        out = (weights * kept) @ wide.value / total.where(total != 0, 1)
+        out = _product(call, scores, weights * kept, wide.value) / total.where(total != 0, 1)
         parts.append((out.to(call.query.dtype), largest[..., 0], total[..., 0]))
     return [torch.cat(each, 2) for each in zip(*parts)]
 
 
 def backward_on_cpu(*arguments: Any) -> list[Tensor]:
     call, (grad, (out, largest, total), mask_needs_grad) = Call(*arguments[:-3]), arguments[-3:]
-    if mask_needs_grad or (options := _flash_options(call)) is None:
+    is_coarse = (largest[largest.isfinite()].abs() > LARGEST_EXACT_LOGARITHM).any()
+    if mask_needs_grad or is_coarse or (options := _flash_options(call)) is None:
         return gradients(call, grad, mask_needs_grad, _ROWS)
     logsumexp = (largest + total.log()).where(total != 0, 0)
     return list(aten._scaled_dot_product_flash_attention_for_cpu_backward(grad, *call[:3], out, logsumexp, **options))
@@ -110,9 +123,9 @@ def gradients(call: Call, grad: Tensor, mask_needs_grad: bool, step: int) -> lis
         some_grad = grad.narrow(2, part.start, scores.shape[2])  # batched gradients have no rule for a whole slice
         weights, weights_grad = torch._safe_softmax(scores, 3), some_grad @ wide.value.mT * kept
         scores_grad = weights * (weights_grad - (weights * weights_grad).sum(3, keepdim=True))
-        query_grads.append(scores_grad @ wide.key * wide.scale)
-        key_grad = key_grad + scores_grad.mT @ wide.query[:, :, part] * wide.scale
-        value_grad = value_grad + (weights * kept).mT @ some_grad
+        query_grads.append(_product(call, scores, scores_grad, wide.key) * wide.scale)
+        key_grad = key_grad + _product(call, scores.mT, scores_grad.mT, wide.query[:, :, part]) * wide.scale
+        value_grad = value_grad + _product(call, scores.mT, (weights * kept).mT, some_grad)
         if call.mask is not None and mask_needs_grad:
             mask_grads.append(scores_grad.sum_to_size(*call.mask.shape[:2], scores.shape[2], call.mask.shape[3]))
     grads = [torch.cat(query_grads, 2)]

@@ -20,6 +20,7 @@ from torch_pjrt._lowering.dtypes import opmath
 T = TypeVar("T")
 CPU_SIDE = 256  # of a tile, whose scores should stay in the cache
 ACCELERATOR_SIDE = 1024  # there a step of a loop costs more
+LARGEST_EXACT_LOGARITHM = 512  # float32 rounds it by 3e-5, and each weight is then off by as much
 
 
 def tile_shape(platform: str, queries: Any, keys: Any) -> tuple[int, int]:
@@ -124,6 +125,14 @@ def forward(attention: Attention, query: Array, key: Array, value: Array) -> tup
     start: tuple[list[Array], Any] = nothing_seen(query.shape[2]).finished(query.dtype), np.int64(PASSED)
     results, code = queries.fold(row_step, start)
     return list(map(sizes.from_bounds, results, shapes)), code
+
+
+def exact_statistics(attention: Attention, query: Array, key: Array, largest: Array, total: Array) -> list[Array]:
+    """For a softmax that was kept as one logarithm, which loses a row's total if a huge number hides all its keys."""
+    is_coarse = (abs(largest) > LARGEST_EXACT_LOGARITHM) & (largest != -np.inf)
+    return lax.cond(
+        is_coarse.any(), lambda: forward(attention, query, key, key[..., :1])[0][1:], lambda: [largest, total]
+    )
 
 
 def backward(attention: Attention, saved: Saved, key: Array, value: Array, sources: Sequence[Array]) -> list[Array]:

@@ -94,7 +94,8 @@ def forward(op: Context, settings: Settings, query: Array, key: Array, value: Ar
 
 def backward(op: Context, settings: Settings, query: Array, key: Array, value: Array, *rest: Array) -> list[Array]:
     *others, out, logsumexp, grad, logsumexp_grad = rest
-    saved = Saved.of(query, grad, out, logsumexp * _LOG_2, jnp.ones_like(logsumexp))
+    attention, statistics = _attention(op, settings, query, key, others), (logsumexp * _LOG_2, jnp.ones_like(logsumexp))
+    saved = Saved.of(query, grad, out, *blockwise.exact_statistics(attention, query, key, *statistics))
     saved = saved._replace(along=saved.along - logsumexp_grad / _LOG_2)
     sources = [others[4 + index] for index in settings.needs_grad]
-    return blockwise.backward(_attention(op, settings, query, key, others), saved, key, value, sources)
+    return blockwise.backward(attention, saved, key, value, sources)

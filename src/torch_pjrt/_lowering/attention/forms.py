@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.attention import accelerators, blockwise, cpu_flash, isolation
@@ -19,7 +19,6 @@ from torch_pjrt._lowering.attention.tiles import Attention, Saved
 from torch_pjrt._lowering.context import Context, Spec
 from torch_pjrt._lowering.dtypes import opmath
 
-_LARGEST_EXACT_LOGARITHM = 512  # float32 rounds it by 3e-5, and each weight is then off by as much
 _KERNELS: dict[str, Any] = {"cpu": cpu_flash, "gpu": accelerators.Cudnn(), "tpu": accelerators.Pallas()}
 
 
@@ -63,18 +62,12 @@ def backward(op: Context, query: Array, key: Array, value: Array, *options: Any)
         return backward(op, *_plain_arguments(rest[3:], **call.options), grad, rest[:3], False)
 
     if masking.mask is not None and masking.mask.dtype != bool:
-        results = [results[0], *_exact_statistics(_in_xla(op, query, key, masking, scale), query, key, *results[1:])]
+        results = [
+            results[0],
+            *blockwise.exact_statistics(_in_xla(op, query, key, masking, scale), query, key, *results[1:]),
+        ]
     earlier = list(zip([grad, *results], [0, 0, 0, 1]))
     return _either(call, by_library, portable, earlier, [Spec(x.shape, x.dtype) for x in (query, key, value)])
-
-
-def _exact_statistics(attention: Attention, query: Array, key: Array, largest: Array, total: Array) -> list[Array]:
-    """A library keeps one logarithm, in which a row's total is lost if a huge finite number hides all its keys."""
-
-    def again() -> list[Array]:
-        return blockwise.forward(attention, query, key, key[..., :1])[0][1:]
-
-    return lax.cond((abs(largest) > _LARGEST_EXACT_LOGARITHM).any(), again, lambda: [largest, total])
 
 
 def _in_xla(op: Context, query: Array, key: Array, masking: Masking, scale: Any) -> Attention:

@@ -67,6 +67,7 @@ struct Range {
 struct Contents {
   static constexpr int64_t kMostMirrored = 1 << 17;  // elements
   static inline int64_t current_epoch = 0;  // a failure holds writes back, and so ends an epoch
+  static constexpr int64_t kForGood = INT64_MAX;  // for what was seen, and not derived
 
   c10::Storage mirror;  // its bytes, on the host. They never change.
   Range range;          // without a mirror: of its elements, taken as `dtype`
@@ -77,7 +78,7 @@ struct Contents {
 using SharedContents = std::shared_ptr<const Contents>;
 
 inline const Contents* contents_of(const Block& block) {
-  return block.contents && block.contents->epoch == Contents::current_epoch ? block.contents.get() : nullptr;
+  return block.contents && block.contents->epoch >= Contents::current_epoch ? block.contents.get() : nullptr;
 }
 
 // A storage that was never written reads as zeros.
@@ -143,12 +144,12 @@ inline Range range_of(const c10::IValue& value) {
 inline void note_contents(Block& block, const at::Tensor& host, bool may_keep) {
   const auto dtype = host.scalar_type();
   if (may_keep && host.numel() <= Contents::kMostMirrored) {
-    block.contents = std::make_shared<Contents>(Contents{host.storage()});
+    block.contents = std::make_shared<Contents>(Contents{host.storage(), {}, dtype, Contents::kForGood});
     return;
   }
   // Narrower ones are mostly images and weights, which are not worth a pass.
   const auto extremes = dtype == at::kLong || dtype == at::kInt ? extremes_in(host.storage(), host, 0) : Extremes::of_any(dtype);
-  block.contents = std::make_shared<Contents>(Contents{{}, Range::known(extremes), dtype});
+  block.contents = std::make_shared<Contents>(Contents{{}, Range::known(extremes), dtype, Contents::kForGood});
 }
 
 }  // namespace torch_pjrt
