@@ -7,20 +7,23 @@ TORCH ?= torch==2.13.0
 LIBTPU ?= libtpu==0.0.42
 LIBTPU_FOLDER ?= $(VENV)-libtpu
 PLATFORM ?= cuda
+SEED ?= 0
 BIN := $(VENV)/bin
 # Compiling every module of torch and transformers takes longer than installing them, so Python
 # compiles those that it imports, and must be allowed to keep them.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile '$(TORCH)'
 
-.PHONY: demo test lint benchmark opinfo databases versions lowering tpu gpu
+.PHONY: demo test test-slow lint chains benchmark opinfo databases versions lowering tpu gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/.dev
+test: TIER := not slow
+test-slow: TIER := slow
+test test-slow: $(VENV)/.dev
 	$(BIN)/python -m torch_pjrt build
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal -m '$(TIER)'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -36,7 +39,10 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/ranks.py memory
 	$(BIN)/python benchmarks/ranks.py step --size 100
 
-opinfo: SWEEP := $(BIN)/python tests/opinfo --jobs 2 --results $(VENV)/opinfo.jsonl --programs $(VENV)/opinfo-programs
+chains: $(VENV)/.dev
+	$(BIN)/python tests/chains --jobs 2 --seed $(SEED)
+
+opinfo: SWEEP := $(BIN)/python tests/opinfo --jobs 2 --seed $(SEED) --results $(VENV)/opinfo.jsonl --programs $(VENV)/opinfo-programs
 opinfo: $(VENV)/.dev
 	rm -rf $(VENV)/opinfo.jsonl $(VENV)/opinfo-programs
 	$(SWEEP)
@@ -44,7 +50,7 @@ opinfo: $(VENV)/.dev
 	$(SWEEP) --write-docs
 
 databases: $(VENV)/.dev
-	$(BIN)/python tests/databases
+	$(BIN)/python tests/databases --seed $(SEED)
 
 lowering: $(VENV)/.dev
 	$(BIN)/python tests/accelerators tpu --jobs 2

@@ -157,6 +157,8 @@ def ranks_that_differ_all_get_an_error():
         with pytest.raises(dist.DistBackendError, match="The ranks differ"):
             mine.cpu()
         dist.barrier()
+    dist.all_reduce(tiny := torch.full((3,), 1e-40).to("xla"))
+    assert torch.equal(tiny.cpu(), torch.full((3,), 1e-40) * dist.get_world_size())
     picked = data(rank).to("xla")[(torch.ones(1).to("xla") * (9 if rank == 1 else 0)).long()]
     dist.all_reduce(picked)
     with pytest.raises(IndexError if rank == 1 else dist.DistBackendError, match="out of"):

@@ -40,7 +40,9 @@ def body_of(text):
 
 
 def shapes_of(op, text):
-    """Of the large results of an HLO op."""
+    """Of the large results of an HLO op. One whose operand is a broadcast moves nothing."""
+    for name in re.findall(r"(%\S+) = \S+ broadcast\(", text):
+        text = text.replace(f" transpose({name})", " broadcast()")
     shapes = [tuple(map(int, each.split(","))) for each in re.findall(rf"= f32\[([\d,]+)\]\S* {op}\(", text)]
     return [shape for shape in shapes if math.prod(shape) > 8000]
 

@@ -16,6 +16,7 @@ import torch
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
+from torch_pjrt._lowering.cpu import subnormals
 from torch_pjrt._runtime import client, executables
 
 AXIS = "ranks"
@@ -145,7 +146,8 @@ def program(
         return [*split(collective(x.ravel(), option), result_shapes), jnp.ones(1, bool)]
 
     spec = sharding.spec
-    each = jax.shard_map(on_each_rank, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    body = subnormals.kept_in(on_each_rank, -1) if client.platform() == "cpu" else on_each_rank
+    each = jax.shard_map(body, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
     whole = jax.ShapeDtypeStruct((shape[0] * sharding.num_devices, *shape[1:]), dtype, sharding=sharding)
     with client.numerics():
         lowered = jax.jit(each).lower(whole)

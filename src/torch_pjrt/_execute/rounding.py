@@ -41,6 +41,7 @@ _CANCELS = frozenset(["gelu", "gelu_backward", "silu_backward"])  # their error 
 
 def outliers(found: Sequence[torch.Tensor], compute: Callable[[], Sequence[torch.Tensor]]) -> list[torch.Tensor]:
     """Return, for each of `found`, which elements rounding cannot explain. `compute` gives the CPU's results."""
+    steps = [torch.finfo(x.dtype).eps if _is_inexact(x) else 0 for x in found]
     found, wanted = list(map(_as_reals, found)), list(map(_as_reals, compute()))
     wrong = [~_are_same(*pair) for pair in zip(found, wanted, strict=True)]
     lows, highs = list(wanted), list(wanted)
@@ -54,6 +55,8 @@ def outliers(found: Sequence[torch.Tensor], compute: Callable[[], Sequence[torch
         for place, other in enumerate(map(_as_reals, results)):
             low, high = lows[place], highs[place] = lows[place].minimum(other), highs[place].maximum(other)
             margin = _MARGIN * (high - low)
+            if steps[place] and (high > low).any():  # an error that cancels still changes how later ops round
+                margin += _MARGIN * steps[place] * wanted[place].abs()
             is_unstable = ~_are_same(other, wanted[place]) & ~margin.isfinite()
             wrong[place] &= ~(is_unstable | ((found[place] >= low - margin) & (found[place] <= high + margin)))
     return wrong

@@ -122,6 +122,7 @@ def gradients(call: Call, grad: Tensor, mask_needs_grad: bool, step: int) -> lis
     for part, scores, kept in _by_rows(wide, step):
         some_grad = grad.narrow(2, part.start, scores.shape[2])  # batched gradients have no rule for a whole slice
         weights, weights_grad = torch._safe_softmax(scores, 3), some_grad @ wide.value.mT * kept
+        weights_grad = weights_grad if call.windows is None else weights_grad.where(scores != -torch.inf, 0)
         scores_grad = weights * (weights_grad - (weights * weights_grad).sum(3, keepdim=True))
         query_grads.append(_product(call, scores, scores_grad, wide.key) * wide.scale)
         key_grad = key_grad + _product(call, scores.mT, scores_grad.mT, wide.query[:, :, part]) * wide.scale
