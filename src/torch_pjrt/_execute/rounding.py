@@ -34,7 +34,9 @@ _SQUARES = frozenset(
     ["var", "std", "var_mean", "linalg_vector_norm", "native_layer_norm", "native_layer_norm_backward"]
 )
 # The trials that stand for something else than rounding.
-_OVERFLOW, _UNDERFLOW, _IN_FLOAT32 = range(1, 4)
+_OTHER_ZERO, _OVERFLOW, _UNDERFLOW, _IN_FLOAT32 = range(4)
+_LOGS = frozenset(["_log_softmax", "logsumexp"])  # their error is a share of the 1 in their sum
+_CHOICES = frozenset("amax amin clamp clamp_max clamp_min max maximum min minimum relu".split())  # noqa: SIM905
 _HALVES = (torch.float16, torch.bfloat16)
 _CANCELS = frozenset(["gelu", "gelu_backward", "silu_backward"])  # their error is a share of the first operand
 
@@ -88,6 +90,11 @@ class _Jitter(TorchDispatchMode):
         if self._trial % 2 == 0 and _adds_number_to_half(name, args, kwargs):
             self.has_moved = True
             return _in_float32(op, args, kwargs)
+        if self._trial == _OTHER_ZERO and name in _CHOICES:  # between 0.0 and -0.0, either may win
+            results, self.has_moved = op(*args, **kwargs), True
+            for result in filter(_is_inexact, pytree.tree_leaves(results)):
+                result.copy_(result.where(result != 0, -result))
+            return results
         if op.is_view or name in _EXACT or _is_exact_arithmetic(name, args, kwargs):
             return op(*args, **kwargs)
         named = dict(zip((each.name for each in op._schema.arguments), args)) | kwargs
@@ -98,11 +105,12 @@ class _Jitter(TorchDispatchMode):
             return x if any(x is each for each in targets) else self._moved_operand(x, name)
 
         results = op(*pytree.tree_map_only(_is_inexact, moved, args), **kwargs)
-        # oneDNN pads a product in half precision to an even size, and inf * 0 is NaN.
-        if self._trial == _IN_FLOAT32 and name in _PRODUCTS and not targets and results.dtype in _HALVES:
-            results.copy_(op(*pytree.tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs))
+        # Some of the CPU's kernels for half precision lose tiny values, or pad an infinity with zeros.
+        is_simple = (name in _PRODUCTS or torch.Tag.pointwise in op.tags) and not (targets or kwargs)
+        if self._trial == _IN_FLOAT32 and is_simple and getattr(results, "dtype", None) in _HALVES:
+            results.copy_(op(*pytree.tree_map_only(_is_inexact, torch.Tensor.float, args)))
         for result in targets or filter(_is_inexact, pytree.tree_leaves(results)):
-            self._move_result(result, args[0] if name in _CANCELS else result)
+            self._move_result(result, args[0] if name in _CANCELS else result.new_ones(()) if name in _LOGS else result)
         return results
 
     def _moved_operand(self, x: torch.Tensor, name: str) -> torch.Tensor:

@@ -96,6 +96,8 @@ def instructions_of(executable: jax.stages.Compiled) -> tuple[str, dict[str, Ins
                 scopes += scopes_in[fused[1]]
             is_control_flow, is_wrapper = (bool(each.search(line)) for each in (_CONTROL_FLOW, _WRAPPER))
             instructions[named[1]] = Instruction(scopes, is_entry, is_control_flow, is_wrapper)
-            if not re.search(r" (constant|parameter|broadcast|bitcast)\(", line):  # XLA shares these between unrelated ops
+            if not re.search(
+                r" (constant|parameter|broadcast|bitcast)\(", line
+            ):  # XLA shares these between unrelated ops
                 scopes_in[computation] += scopes
     return header.split()[1].rstrip(","), instructions
