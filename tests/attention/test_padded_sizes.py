@@ -81,8 +81,9 @@ def test_in_the_cpus_kernel(queries, keys, mask, threads, outcomes, steady_heads
     assert len(calls) == 2
 
 
-def test_dropout_is_that_of_the_exact_program(small_tiles, request):
+def test_dropout_is_that_of_the_exact_program(small_tiles, state, request):
     def attend():
+        state.programs.clear()
         torch.manual_seed(1)
         tensors = [x.to("xla").requires_grad_() for x in operands(17, 23, None)]
         out = F.scaled_dot_product_attention(*tensors, dropout_p=0.3, enable_gqa=True)

@@ -70,13 +70,14 @@ def test_steps_that_were_recorded_before_the_error_came_out_are_not_taken(name):
     assert_same_states(OPTIMIZERS[name], [1, 2, 99, *[1] * 8], reads=False)
 
 
-def test_a_failure_in_an_earlier_program_of_the_step_stops_it():
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_failure_in_this_program_of_a_region_or_an_earlier_one_stops_its_step(is_cut):
     weight = torch.ones(4).to("xla").requires_grad_()
     optimizer = optim.AdamW([weight])
-    with pytest.raises(IndexError, match="No optimizer step has been taken since"):
+    with pytest.raises(IndexError, match="index 9" if is_cut else "No optimizer step has been taken since"):
         with torch_pjrt.compile():
             weight[late([9])].sum().backward()
-            torch_pjrt.sync()
+            torch_pjrt.sync() if is_cut else None
             optimizer.step()
         weight.cpu()
     assert weight.tolist() == [1] * 4 and not optimizer.state
