@@ -6,6 +6,9 @@ TORCH ?= torch==2.13.0
 # The TPU compiler that belongs to jax 0.10.2.
 LIBTPU ?= libtpu==0.0.42
 LIBTPU_FOLDER ?= $(VENV)-libtpu
+# What XLA's compiler for GPUs needs of CUDA: ptxas and libdevice.
+CUDA_PARTS ?= nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88
+CUDA_FOLDER ?= $(VENV)-cuda
 PLATFORM ?= cuda
 SEED ?= 0
 BIN := $(VENV)/bin
@@ -14,7 +17,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile '$(TORCH)'
 
-.PHONY: demo test test-slow lint chains benchmark opinfo databases versions lowering tpu gpu
+.PHONY: demo test test-slow lint chains benchmark opinfo databases versions lowering cuda cuda-slice tpu gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -56,12 +59,24 @@ lowering: $(VENV)/.dev
 	$(BIN)/python tests/accelerators tpu --jobs 2
 	$(BIN)/python tests/accelerators cuda --jobs 2
 
+# The plugin stays out of .venv, where JAX would load it in every test.
+cuda cuda-slice: FOR_GPU := $(BIN)/python tests/accelerators cuda --compiler $(CUDA_FOLDER)
+cuda: $(CUDA_FOLDER)/.installed
+	$(FOR_GPU) --jobs 2
+	$(FOR_GPU) --llama beside-jax
+	$(FOR_GPU) --llama 8b
+	$(FOR_GPU) --llama 8b-checkpointed
+
+cuda-slice: $(CUDA_FOLDER)/.installed
+	$(FOR_GPU) --jobs 2 --every 97 --runs '^(values|gradients)-float32$$|^programs-(attention|compiled|sharded)$$'
+	$(FOR_GPU) --llama beside-jax
+
 # libtpu stays out of .venv, where JAX would load it by itself. tests/accelerators/isolation.py says why.
 tpu: FOR_TPU := $(BIN)/python tests/accelerators tpu --compiler $(LIBTPU_FOLDER)
 tpu: $(LIBTPU_FOLDER)/libtpu/libtpu.so $(VENV)/.dev
 	$(FOR_TPU) --jobs 2
 	$(FOR_TPU) --llama beside-jax
-	$(FOR_TPU) --llama 8b --topology v5e:4x8
+	$(FOR_TPU) --llama 8b-checkpointed --topology v5e:4x8
 
 # It installs nothing, and runs on the torch and jax that $(PYTHON) has.
 gpu:
@@ -82,6 +97,14 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	@echo "Installing torch, jax, torch-pjrt and the test tools into $(VENV)"
 	$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+$(CUDA_FOLDER)/.installed: JAX = $(shell $(BIN)/python -c 'import importlib.metadata as m; print(m.version("jax"))')
+$(CUDA_FOLDER)/.installed: $(VENV)/.dev
+	@echo "Installing XLA's compiler for GPUs into $(CUDA_FOLDER)"
+	rm -rf $(CUDA_FOLDER)
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $(CUDA_FOLDER) \
+		jax-cuda13-pjrt==$(JAX) jax-cuda13-plugin==$(JAX) $(CUDA_PARTS)
 	@touch $@
 
 $(LIBTPU_FOLDER)/libtpu/libtpu.so: | $(BIN)/python

@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 
 import torch_pjrt
 
-INTERPRET = jax.default_backend() == "cpu"  # Pallas compiles only for accelerators
+INTERPRET = jax.default_backend() != "tpu"  # on a GPU, Pallas compiles only kernels that are written for one
 
 
 def forward_kernel(a_ref, b_ref, c_ref, out_ref):

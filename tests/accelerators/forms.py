@@ -28,6 +28,7 @@ def _assert_falls_back_on_tpus(function, *arguments):
     torch_pjrt.reset_metrics()
     assert_matches_cpu(function, *arguments, native=False)
     assert bool(torch_pjrt.metrics().fallbacks) == (client.platform() == "tpu"), function
+    stand_in.refused.clear()
     torch_pjrt.reset_metrics()
 
 
@@ -105,6 +106,7 @@ def an_unforeseen_refusal_falls_back_and_is_not_compiled_again():
             counts.append(len(refusals))
     assert torch_pjrt.metrics().fallbacks == {"aten::sin": 3}
     assert counts[0] == counts[-1] > 0, counts
+    stand_in.refused.clear()
     torch_pjrt.reset_metrics()
 
 

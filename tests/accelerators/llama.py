@@ -1,10 +1,6 @@
-"""What a compiler estimates for a Llama's training step. Nothing of any size is allocated or run.
-
-Without the accelerator's compiler, the CPU platform's is asked about the accelerator's program.
-"""
+"""What a compiler estimates for a Llama's training step. Nothing of any size is allocated or run."""
 
 import functools
-import math
 import re
 import sys
 from pathlib import Path
@@ -13,20 +9,23 @@ from unittest import mock
 import jax
 import numpy as np
 import torch
-from accelerators import stand_in
+from accelerators import hlo, stand_in
+from accelerators.compilers import H100
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import torch_pjrt
 from torch_pjrt import spmd
 from torch_pjrt._lowering.context import PASSED
-from torch_pjrt._runtime import client, executables, settings
+from torch_pjrt._runtime import client, executables, memory, settings
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 import jax_llama
 
-MOST_BESIDE_JAX = 1.15
-V5E_BYTES = 15.75 * 2**30  # of its 16 GiB, what a program may use
 GIB = 2**30
+MOST_BESIDE_JAX = {"memory": 1.0, "kernels": 1.1, "cycles": 1.15}
+# What a program may use. JAX takes three quarters of a GPU unless it is told otherwise.
+USABLE_BYTES = {"tpu": 15.75 * GIB, "cuda": 0.75 * H100["device_memory_size"]}
+TOKENS = {"tpu": 2048, "cuda": 4096}
 _LARGEST_REAL = 1 << 16  # elements
 
 
@@ -34,14 +33,16 @@ class _Unrun:
     """An executable whose large results have a type and no values. Its checks pass."""
 
     def __init__(self, compiled):
-        self._compiled = compiled
-        self.memory_analysis = compiled.memory_analysis
+        self._compiled, self.out_info = compiled, compiled.out_info
+
+    def memory_analysis(self):
+        """The device decides by the accelerator's figures."""
+        return next(each.on_target for each in stand_in.built if each.on_cpu is self._compiled).memory_analysis()
 
     def __call__(self, *arguments):
-        made = self._compiled.out_info
-        if all(each.size <= _LARGEST_REAL for each in (*arguments, *made)):
+        if all(each.size <= _LARGEST_REAL for each in (*arguments, *self.out_info)):
             return self._compiled(*arguments)
-        return [each if each.size > _LARGEST_REAL else self._passed(each) for each in made]
+        return [each if each.size > _LARGEST_REAL else self._passed(each) for each in self.out_info]
 
     @staticmethod
     def _passed(result):
@@ -49,13 +50,13 @@ class _Unrun:
         return client.put(np.full(result.shape, filler, result.dtype), result.sharding)
 
 
-def _step_programs(target, config, batch, make_mesh=None, autocast=False):
+def _step_programs(target, config, batch, make_mesh=None, autocast=False, recomputes=False):
     """Of a step that is not the first, as one region. A value that transformers reads cuts it in two."""
     with stand_in.standing_in_for(target):
         compile_twice = executables._compile
         with (
             mock.patch.object(executables, "_compile", lambda *arguments: _Unrun(compile_twice(*arguments))),
-            mock.patch.object(client, "device_memory", lambda: 1 << 50),
+            mock.patch.object(memory, "is_free", lambda *_: True),
             mock.patch.object(settings, "cache_folder", None),
         ):
             with torch.device("meta"):
@@ -65,6 +66,7 @@ def _step_programs(target, config, batch, make_mesh=None, autocast=False):
             if make_mesh:
                 spmd.shard_module(model, mesh := make_mesh(), fsdp="data")
                 spmd.mark_sharding(tokens, mesh, ("data", None))
+            if recomputes:
                 model.gradient_checkpointing_enable()
             optimizer = torch.optim.AdamW(model.parameters())
             with torch_pjrt.compile():
@@ -86,12 +88,8 @@ def _step_programs(target, config, batch, make_mesh=None, autocast=False):
                 optimizer.step()
                 optimizer.zero_grad()
             torch_pjrt.sync(wait=True)
-    assert not torch_pjrt.metrics().fallbacks
-    return [each.on_target or each.on_cpu for each in stand_in.built], model
-
-
-def _compiler_of(target):
-    return f"libtpu for {target.topology}" if target.has_own_compiler else "the CPU platform's compiler"
+    assert not (torch_pjrt.metrics().fallbacks or stand_in.refused), stand_in.refused
+    return [each.on_target for each in stand_in.built], model
 
 
 def _memory(compiled):
@@ -101,42 +99,49 @@ def _memory(compiled):
 
 
 def _peak_memory(programs):
-    return max(map(_memory, programs), key=lambda memory: sum(memory.values()))
+    return max(map(_memory, programs), key=lambda parts: sum(parts.values()))
 
 
-def _estimates(programs):
+def _estimates(target, programs):
     found = {"memory": sum(_peak_memory(programs).values())}
-    found |= {name: sum(each.cost_analysis()[name] for each in programs) for name in ("flops", "bytes accessed")}
+    if target.platform == "cuda":
+        return found | {"kernels": sum(len(hlo.Module(each).kernels()) for each in programs)}
     text = "".join(each.as_text() for each in programs)
-    cycles = sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', text)))
-    return found | ({"cycles": cycles} if cycles else {})  # only a TPU's compiler gives them
+    return found | {"cycles": sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', text)))}
 
 
 def beside_jax(target):
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "num_key_value_heads": 2}
     config, batch = LlamaConfig(vocab_size=32000, num_hidden_layers=2, use_cache=False, **sizes), (4, 512)
     ours, model = _step_programs(target, config, batch)
-    spec = functools.partial(jax.ShapeDtypeStruct, sharding=jax.tree.leaves(ours[0].input_shardings)[0])
+    spec = jax.ShapeDtypeStruct
     weights = {name: spec(tuple(parameter.shape), np.float32) for name, parameter in model.named_parameters()}
     step = jax.jit(functools.partial(jax_llama.step, config, "highest"), donate_argnums=0)
-    by_hand = step.lower(jax_llama.State(weights, weights, weights, spec((), np.float32)), spec(batch, np.int32))
-    ours, theirs = _estimates(ours), _estimates([by_hand.compile()])
-    print(f"By {_compiler_of(target)}:\n\n| estimate | the device | JAX by hand | ratio |\n|---|---|---|---|")
+    by_hand = step.trace(jax_llama.State(weights, weights, weights, spec((), np.float32)), spec(batch, np.int32))
+    theirs = [target.compile(by_hand.lower(lowering_platforms=(target.platform,)), {})]
+    ours, theirs = _estimates(target, ours), _estimates(target, theirs)
+    print("\n| estimate | the device | JAX by hand | ratio |\n|---|---|---|---|")
     for name in ours:
         print(f"| {name} | {ours[name]:.4g} | {theirs[name]:.4g} | {ours[name] / theirs[name]:.2f} |")
-    judged = ["memory", "cycles" if target.has_own_compiler else "flops"]
-    return int(any(ours[name] > MOST_BESIDE_JAX * theirs[name] for name in judged))
+    return int(any(ours[name] > MOST_BESIDE_JAX[name] * theirs[name] for name in ours))
 
 
-def eight_billion(target):
-    """Float32 weights and AdamW, fully sharded; bfloat16 autocast; each layer recomputed; 2,048 tokens a chip."""
-    chips = math.prod(map(int, target.topology.partition(":")[2].split("x")))
-    jax.config.update("jax_num_cpu_devices", chips)
+def eight_billion(target, recomputes):
+    """Float32 weights and AdamW, fully sharded, under bfloat16 autocast, with one sequence on each chip."""
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     config = LlamaConfig(vocab_size=128256, num_hidden_layers=32, use_cache=False, **sizes)
-    programs, model = _step_programs(target, config, (chips, 2048), lambda: spmd.Mesh(chips, "data"), autocast=True)
-    memory = _peak_memory(programs)
-    parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in memory.items())
-    print(f"{model.num_parameters():,} parameters on {chips} chips, by {_compiler_of(target)}:")
-    print(f"{sum(memory.values()) / GIB:.2f} GiB a chip ({parts}), and a v5e has {V5E_BYTES / GIB}")
-    return int(sum(memory.values()) > V5E_BYTES)
+    batch, make_mesh = (target.chips, TOKENS[target.platform]), lambda: spmd.Mesh(target.chips, "data")
+    programs, model = _step_programs(target, config, batch, make_mesh, autocast=True, recomputes=recomputes)
+    peak, usable = _peak_memory(programs), USABLE_BYTES[target.platform]
+    parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in peak.items())
+    checkpointing = "with" if recomputes else "without"
+    print(f"{model.num_parameters():,} parameters, {batch[1]} tokens a chip, {checkpointing} activation checkpointing:")
+    print(f"{sum(peak.values()) / GIB:.2f} GiB a chip ({parts}), of {usable / GIB:.2f}")
+    return int(sum(peak.values()) > usable)
+
+
+REPORTS = {
+    "beside-jax": beside_jax,
+    "8b": functools.partial(eight_billion, recomputes=False),
+    "8b-checkpointed": functools.partial(eight_billion, recomputes=True),
+}

@@ -1,6 +1,7 @@
 """Ordinary programs, for the stand-in to lower and compile. Each raises if its results are not the CPU's."""
 
 import functools
+import importlib.util
 import os
 import re
 import runpy
@@ -10,7 +11,9 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from accelerators import stand_in
+from accelerators import attention, compiled, stand_in
+from accelerators.comparing import TOLERANCES, assert_near, with_gradients
+from accelerators.compilers import Target
 from accelerators.forms import FORMS
 
 import torch_pjrt
@@ -22,13 +25,6 @@ ROOT = Path(__file__).parents[2]
 sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples" / "distributed")]
 MODELS = """mlp_train gpt2_train llama_train resnet18_train vit_train t5_train gpt2_bf16_train llama_bf16_train
     llama_long_train bert_infer resnet50_infer convnext_infer llama_generate"""
-_TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 5e-2, torch.float16: 1e-2}
-
-
-def _assert_near(found, expected, dtype=torch.float32):
-    for ours, theirs in zip(found, expected, strict=True):
-        distance, size = torch.dist(ours.cpu().float(), theirs.float()), theirs.float().norm()
-        assert distance <= _TOLERANCES[dtype] * size, f"off by {distance:.3g} in a norm of {size:.3g}"
 
 
 def model(name):
@@ -41,9 +37,10 @@ def model(name):
         step = workload.step_on(device)
         return [step() for _ in range(1 + workload.trains)]
 
-    _assert_near(results("xla"), results("cpu"))
+    assert_near(results("xla"), results("cpu"))
     doubles = [found for each in stand_in.built for found in re.findall(r"%\S+ = f64\[.*", each.on_cpu.as_text())]
     assert not doubles, doubles[:3]
+    compiled.assert_steps_are_lean(autocast="bf16" in name)
 
 
 def changing_lengths(trains):
@@ -65,31 +62,9 @@ def changing_lengths(trains):
             losses.append(loss.detach().cpu())
         return losses
 
-    _assert_near(results("xla"), results("cpu"))
+    assert_near(results("xla"), results("cpu"))
     assert torch_pjrt.metrics().padded_runs
-
-
-def _with_gradients(function, shapes, dtype):
-    def results(device):
-        torch.manual_seed(0)
-        inputs = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
-        result = function(*inputs)
-        return [result, *torch.autograd.grad(result, inputs, torch.randn(result.shape).to(result))]
-
-    _assert_near(results("xla"), results("cpu"), dtype)
-
-
-def attention(dtype):
-    """Short and long, with each kind of mask, and with shared keys."""
-    for length, key_heads, is_masked in [(40, 4, True), (256, 2, False), (2048, 1, False), (1100, 4, True)]:
-
-        def attend(query, key, value, length=length, is_masked=is_masked):
-            mask = (torch.arange(length, device=query.device) < length - 7)[None] if is_masked else None
-            return F.scaled_dot_product_attention(query, key, value, mask, is_causal=not is_masked, enable_gqa=True)
-
-        _with_gradients(attend, [(1, heads, length, 64) for heads in (4, key_heads, key_heads)], dtype)
-    has_kernel = dtype == torch.bfloat16 or (dtype == torch.float16 and client.platform() == "gpu")
-    assert any(re.search("tpu_custom_call|__cudnn", program.stablehlo) for program in stand_in.built) == has_kernel
+    compiled.assert_steps_are_lean()
 
 
 def pallas_kernels(dtype):
@@ -97,11 +72,14 @@ def pallas_kernels(dtype):
     try:
         for length in (40, 256):
             attend = functools.partial(F.scaled_dot_product_attention, is_causal=length > 40)
-            _with_gradients(attend, [(1, 2, length, 64)] * 3, dtype)
-            _with_gradients(lambda x, weight: F.rms_norm(x, [384], weight, 1e-6), [(length, 384), (384,)], dtype)
+            with_gradients(attend, [(1, 2, length, 64)] * 3, dtype)
+            with_gradients(lambda x, weight: F.rms_norm(x, [384], weight, 1e-6), [(length, 384), (384,)], dtype)
     finally:
         overrides.deregister_op_overrides(disable_dsl_names="pallas")
-    assert any(re.search("tpu_custom_call|triton|mosaic_gpu", program.stablehlo) for program in stand_in.built)
+    has_kernel = any(re.search("tpu_custom_call|triton", program.stablehlo) for program in stand_in.built)
+    assert has_kernel == (
+        client.platform() == "tpu" or bool(importlib.util.find_spec("jax.experimental.pallas.triton"))
+    )
 
 
 def sharded_steps(strategy):
@@ -114,7 +92,8 @@ def sharded_steps(strategy):
         network(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    _assert_near([train_spmd.train(strategy, 2)["model"].lm_head.weight], [network.lm_head.weight])
+    assert_near([train_spmd.train(strategy, 2)["model"].lm_head.weight], [network.lm_head.weight])
+    compiled.assert_steps_are_lean()
 
 
 def on_ranks(size, script, *arguments):
@@ -133,13 +112,13 @@ def on_ranks(size, script, *arguments):
     assert not any(codes), f"the ranks ended with {codes}"
 
 
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in _TOLERANCES}
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in TOLERANCES}
 # By group, and then by name.
-PROGRAMS = {
+_PROGRAMS = {
     "forms": FORMS,
     "models": {name: functools.partial(model, name) for name in MODELS.split()},
     "padded": {"training": lambda: changing_lengths(True), "decoding": lambda: changing_lengths(False)},
-    "attention": {name: functools.partial(attention, dtype) for name, dtype in _DTYPES.items()},
+    "attention": attention.PROGRAMS,
     "pallas": {name: functools.partial(pallas_kernels, dtype) for name, dtype in _DTYPES.items()},
     "sharded": {name: functools.partial(sharded_steps, name) for name in ("data", "fsdp", "tensor")},
     "collectives": {
@@ -148,8 +127,13 @@ PROGRAMS = {
     },
 }
 
+
+def programs_for(target):
+    return _PROGRAMS | ({"compiled": compiled.PROGRAMS} if target.compiler and target.platform == "cuda" else {})
+
+
 if __name__ == "__main__":  # as one rank
     del sys.argv[0]
-    with stand_in.standing_in_for(stand_in.Target.from_variables()):
+    with stand_in.standing_in_for(Target.from_variables()):
         runpy.run_path(sys.argv[0], run_name="__main__")
     assert stand_in.built

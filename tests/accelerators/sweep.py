@@ -11,7 +11,7 @@ LEAST_NATIVE = dict.fromkeys(["values-float32", "values-bfloat16", "gradients-fl
 
 
 def results(target, selection, workers=1, known=()):
-    with mock.patch.dict(os.environ, target.as_variables(), JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4"):
+    with mock.patch.dict(os.environ, target.as_variables(), JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(target.chips)):
         yield from suite.results(selection, workers, known, module="accelerators.worker")
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 from accelerators import isolation, sweep
+from accelerators.compilers import Target
 from accelerators.forms import FORMS
-from accelerators.stand_in import Target
 from opinfo import suite
 from support import SEED
 

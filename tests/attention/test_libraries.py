@@ -7,16 +7,18 @@ import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerators import cudnn_model
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.sharding import NamedSharding, PartitionSpec
 from support import assert_matches_cpu
 
-from torch_pjrt._lowering.attention import cpu_flash, forms
+from torch_pjrt._lowering.attention import accelerators, cpu_flash, forms
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.cpu import library
 from torch_pjrt._runtime import client, tuning
 
 pytestmark = pytest.mark.cpu_platform
+_TARGETS = {"gpu": "cuda", "tpu": "tpu"}
 
 
 @pytest.mark.parametrize(
@@ -49,25 +51,45 @@ def test_a_learned_mask_that_hides_a_whole_row(monkeypatch):
     assert_matches_cpu(F.scaled_dot_product_attention, *torch.randn(3, 1, 2, 5, 8), mask, grad=True)
 
 
-@pytest.mark.parametrize(
-    ("platform", "target", "kernel"), [("gpu", "cuda", "custom_call @__cudnn$fmha"), ("tpu", "tpu", "@tpu_custom_call")]
-)
-def test_an_accelerators_kernels_lower(platform, target, kernel, monkeypatch):
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(cudnn, "check_compute_capability", lambda capability: True)
-    op = Context((), None, jax.lax.Precision.HIGHEST, platform, None)
+@pytest.fixture
+def lowered_attention():
+    def lower(platform, dtype, sharding=None, width=64):
+        op = Context((), None, jax.lax.Precision.HIGHEST, platform, None)
 
-    def both_passes(*operands):
-        arguments = *operands, None, None, None, 0.0, True, None, True
-        results = forms.forward(op, *arguments)
-        return results, forms.backward(op, *arguments, results[0], results, False)
+        def both_passes(*operands):
+            arguments = *operands, None, None, None, 0.0, True, None, True
+            results = forms.forward(op, *arguments)
+            return results, forms.backward(op, *arguments, results[0], results, False)
 
-    def kernels(dtype, sharding=None):
-        operands = [jax.ShapeDtypeStruct((4, heads, 256, 64), dtype, sharding=sharding) for heads in (4, 2, 2)]
+        operands = [jax.ShapeDtypeStruct((4, heads, 256, width), dtype, sharding=sharding) for heads in (4, 2, 2)]
         with client.numerics():
-            return jax.jit(both_passes).trace(*operands).lower(lowering_platforms=(target,)).as_text().count(kernel)
+            return jax.jit(both_passes).trace(*operands).lower(lowering_platforms=(_TARGETS[platform],)).as_text()
 
-    assert kernels(jnp.bfloat16) == (2 if platform == "gpu" else 3)
-    assert kernels(jnp.float32) == 0
-    mesh = jax.sharding.Mesh(jax.devices(), "batch")
-    assert kernels(jnp.bfloat16, NamedSharding(mesh, PartitionSpec("batch"))) == 0
+    accelerators._lowers.cache_clear()
+    accelerators._note_loss.cache_clear()
+    with cudnn_model.installed():
+        yield lower
+    accelerators._lowers.cache_clear()
+
+
+@pytest.mark.filterwarnings("error:Attention cannot use")
+@pytest.mark.parametrize(("platform", "kernel"), [("gpu", "custom_call @__cudnn$fmha"), ("tpu", "@tpu_custom_call")])
+def test_an_accelerators_kernels_lower(platform, kernel, lowered_attention):
+    assert lowered_attention(platform, jnp.bfloat16).count(kernel) == 3  # XLA drops cuDNN's second forward pass
+    assert kernel not in lowered_attention(platform, jnp.float32)
+    by_batch = NamedSharding(jax.sharding.Mesh(jax.devices(), "batch"), PartitionSpec("batch"))
+    on_mesh = lowered_attention(platform, jnp.bfloat16, by_batch)
+    assert kernel not in on_mesh and on_mesh.count("@CustomSPMDPartitioning") == (2 if platform == "gpu" else 0)
+
+
+@pytest.mark.parametrize("cause", ["head dim", "another keyword"])
+def test_a_kernel_that_is_lost_says_so_once(cause, lowered_attention, monkeypatch):
+    def refuse(*_, **__):
+        raise TypeError("it wants another keyword")
+
+    if cause == "another keyword":  # only its lowering fails, and not its trace
+        monkeypatch.setattr(cudnn, "create_dot_product_attention_backend_config", refuse)
+    with pytest.warns(UserWarning, match=f"cannot use cuDNN.*{cause}") as caught:
+        for dtype in (jnp.bfloat16, jnp.float16):
+            assert "__cudnn" not in lowered_attention("gpu", dtype, width=12 if cause == "head dim" else 32)
+    assert len(caught) == 1

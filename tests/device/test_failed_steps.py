@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+from types import SimpleNamespace
 
+import jax
 import pytest
 import torch
 from support import late, run_python
@@ -140,7 +142,7 @@ def test_a_batch_that_does_not_fit_can_be_retried_smaller(limit, monkeypatch, st
 
     compiles = []
     if limit == "free":
-        monkeypatch.setattr(memory, "is_free", lambda *_: False)
+        monkeypatch.setattr(memory, "_is_free_on_host", lambda _: False)
     else:
         monkeypatch.setattr(client, "device_memory", lambda: 16 << 20)
     assert losses(tries_large=True) == losses(tries_large=False)
@@ -160,3 +162,49 @@ def test_the_limit_of_the_process_is_found_before_the_launch():
             weight.add_(wide.sum(0)).cpu()
         assert weight.unique().item() == 2
     """)
+
+
+@pytest.fixture
+def shared_card(monkeypatch):
+    """A GPU whose figures promise 80 GiB. Another process has all but `card.free` bytes of it."""
+    card = SimpleNamespace(free=1 << 40, in_use=0, rehearsals=0)
+    allocator = memory._allocator
+
+    def allocate(sizes, devices):
+        card.rehearsals += 1
+        if sum(sizes) > card.free:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
+        return allocator(sizes, devices)
+
+    monkeypatch.setattr(memory, "client", SimpleNamespace(platform=lambda: "gpu", device_memory=lambda: 80 << 30))
+    monkeypatch.setattr(memory, "_report_of", lambda _: {"bytes_limit": 80 << 30, "bytes_in_use": card.in_use})
+    monkeypatch.setattr(memory, "_allocator", allocate)
+    return card
+
+
+def add_outer_sum(weight):
+    wide = torch.ones(512, 4).to("xla") @ weight
+    weight.add_(wide.sum(0))
+    return wide.cpu()
+
+
+def test_weights_outlive_a_step_that_a_shared_card_has_no_room_for(shared_card):
+    weight = torch.ones(4, 1 << 14).to("xla")
+    shared_card.free = 8 << 20
+    with pytest.raises(torch.OutOfMemoryError):
+        add_outer_sum(weight)
+    assert weight.unique().item() == 1
+    shared_card.free = 1 << 30
+    add_outer_sum(weight)
+    assert weight.unique().item() == 2049
+
+
+def test_memory_is_rehearsed_only_when_it_is_in_doubt(shared_card):
+    def rehearsals(in_use):
+        shared_card.in_use, shared_card.rehearsals = in_use, 0
+        for _ in range(3):
+            add_outer_sum(weight)
+        return shared_card.rehearsals
+
+    weight = torch.zeros(4, 1 << 14).to("xla")
+    assert [rehearsals(in_use) for in_use in (1 << 30, 1 << 29, 2 << 30, (80 << 30) - (50 << 20))] == [1, 0, 1, 3]

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import tracemalloc
 import weakref
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_pjrt
+from torch_pjrt import spmd
 from torch_pjrt._shim import native
 
 
@@ -75,3 +77,18 @@ def test_checkpointing_lowers_the_peak_under_torch_compile():
     high, expected = peak_and_gradient(lambda block, x: block(x))
     assert low < high / 2
     torch.testing.assert_close(gradient, expected)
+
+
+@pytest.mark.cpu_platform
+def test_a_read_leaves_no_copy_on_the_host():
+    """One device of the CPU platform lends its memory. Several have to copy, as a GPU does."""
+    weight = torch.ones(4096, 1024).to("xla")
+    spmd.mark_sharding(weight, spmd.Mesh(4, "data"), ("data", None))
+    torch_pjrt.sync(wait=True)
+    tracemalloc.start()
+    try:
+        assert weight.cpu().sum() == weight.numel()
+        kept, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept < weight.nbytes // 8 < weight.nbytes <= peak

@@ -54,3 +54,21 @@ def test_copies_to_and_from_the_device_start_no_openmp_team():
     variables = {"OMP_NUM_THREADS": 2, "OMP_DISPLAY_AFFINITY": "true", "OMP_AFFINITY_FORMAT": "team of %N"}
     assert "team of 2" not in run_python(source, **variables).stderr
     assert "team of 2" in run_python("import torch; torch.ones(1 << 18)", **variables).stderr
+
+
+@pytest.mark.cpu_platform
+@pytest.mark.parametrize("mode", ["compile", "auto"])
+@pytest.mark.parametrize("switch", ["older", "newer"])
+def test_a_product_has_the_precision_that_it_was_recorded_under(mode, switch, monkeypatch):
+    monkeypatch.setattr("torch_pjrt._runtime.settings.mode", mode)
+    a, b = torch.randn(2, 384, 384)
+    exact, product = (a.double() @ b.double()).float(), a.to("xla") @ b.to("xla")
+    try:
+        if switch == "older":
+            torch.set_float32_matmul_precision("medium")
+        else:
+            torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+        assert torch_pjrt.metrics().executions + torch_pjrt.metrics().replays == 1
+        torch.testing.assert_close(product.cpu(), exact, atol=2e-4, rtol=0)
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -107,3 +110,14 @@ def test_both_under_torch_compile():
     compiled = torch.compile(block, backend="pjrt", fullgraph=True)
     check(lambda *inputs: (compiled if inputs[0].is_xla else block)(*inputs), *qkv(4, 4))
     assert torch_pjrt.metrics().fallbacks == {}
+
+
+def test_they_decline_on_a_gpu_if_jax_has_no_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    monkeypatch.setattr(blocks, "client", SimpleNamespace(platform=lambda: "gpu"))
+    blocks._has_triton.cache_clear()
+    with pytest.warns(UserWarning, match="no Triton back end") as caught:
+        check(F.scaled_dot_product_attention, *qkv(9, 9), served=False)
+        check(lambda x: F.rms_norm(x, [8]), torch.randn(3, 8), served=False)
+    blocks._has_triton.cache_clear()
+    assert len(caught) == 1

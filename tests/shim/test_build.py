@@ -1,10 +1,14 @@
+import re
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from support import run_python
 
+from torch_pjrt import _shim
 from torch_pjrt._shim import build
 
 BUILT = build.library_path()
@@ -97,3 +101,14 @@ def test_torch_xla_already_loaded(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_xla", sys)
     with pytest.raises(ImportError, match="torch_xla is already loaded"):
         _shim._load()
+
+
+def test_a_torch_newer_than_the_tested_ones_is_named(monkeypatch):
+    tested = re.findall(r":(\d+)\.(\d+)\.\d+", (Path(__file__).parents[2] / ".ci" / "versions").read_text())
+    major, minor = max(tuple(map(int, each)) for each in tested)
+    monkeypatch.setattr(torch, "__version__", f"{major}.{minor}.9+cpu")
+    with warnings.catch_warnings(action="error"):
+        _shim.note_untested_torch()
+    monkeypatch.setattr(torch, "__version__", f"{major}.{minor + 1}.0a0")
+    with pytest.warns(UserWarning, match=f"tested up to torch {major}.{minor}, and this is"):
+        _shim.note_untested_torch()

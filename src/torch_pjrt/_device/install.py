@@ -33,7 +33,7 @@ def start() -> None:
     with _starting:
         if native.device_count():
             return
-        from torch_pjrt._device import autograd, dispatch, marks, optimizer_steps
+        from torch_pjrt._device import autograd, dispatch, marks, optimizer_steps, precision
         from torch_pjrt._device.attention import dense, flex, fused, jagged
         from torch_pjrt._device.ops import recurrent
         from torch_pjrt._runtime import client, tuning
@@ -50,6 +50,8 @@ def start() -> None:
         for attention in (fused, dense, jagged, flex):
             attention.connect()
         optimizer_steps.connect()
+        if client.platform() == "cpu":
+            precision.connect()
         native.connect_marks(marks.Mark)
         native.open(count, client.total_memory())
         autograd.connect()

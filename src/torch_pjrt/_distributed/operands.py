@@ -75,7 +75,7 @@ class Targets:
         for place, array in zip(self._places, results, strict=True):
             if isinstance(place, Tensor):
                 with torch.inference_mode():
-                    place.data.copy_(shards.from_numpy(np.asarray(array)).view(place.shape))
+                    place.data.copy_(shards.from_numpy(client.to_host(array)).view(place.shape))
             else:
                 where = place.type.sharding
                 place.array = array if getattr(array, "sharding", None) == where else client.put(array, where)

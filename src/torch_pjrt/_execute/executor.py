@@ -239,13 +239,14 @@ def _launch(queue: Queue, job: Job, program: Program) -> None:
         if not is_one_op:  # so that it is not traced again at each step
             state.splits.put((key, job.name is None), recovery.halves(job))
         return
-    needed, earlier = program.needs.allocated, _latest_status(queue) if program.interface.takes_status else None
-    is_short = needed >= memory.SMALLEST_CHECKED and not memory.is_free(needed, list(program.where.addressable_devices))
+    earlier = _latest_status(queue) if program.interface.takes_status else None
+    is_short = not memory.is_free(program.needs, list(program.where.addressable_devices))
     if queue.flights and (is_short or (earlier and earlier.program.where != program.where)):
         return _settle_oldest(queue)
     try:
         if is_short:
-            raise torch.OutOfMemoryError(f"xla out of memory: it needs {needed >> 20} MiB more, which is not free.")
+            needed = program.needs.allocated >> 20
+            raise torch.OutOfMemoryError(f"xla out of memory: it needs {needed} MiB more, which is not free.")
         placement.meet_peers(job, program.types)
         status = earlier.status if earlier else _constant_status(program.where, queue.failure is None)
         if (collection := profiling.active) is not None:

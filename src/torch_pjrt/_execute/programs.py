@@ -105,7 +105,7 @@ class Program:
             self.executable = executables.obtain(self._description(name), lower, self._adopt, options, self.where)
         finally:
             self._end_tracing()
-        self.needs = memory.Needs.of(self.executable)
+        self.needs = memory.Needs.of(self.executable, len(self.interface.donated))
         self.chunk_edges = chunks.chunk_edges(self.graph, self.needs.temporary)
         self._blocks = self.where.num_devices == 1 and tuning.prefers_own_thread(self.needs.allocated)
 

@@ -125,7 +125,12 @@ def _intern(call: Call, lowering: Lowering, effects: Effects, has_checks: bool |
         if operator.argument_names[position] in lowering.constant and not tensors_in([call.arguments[position]])
     )
     passed_as = number_types(call, lowering, effects.results)
-    slots = tuple(Slot(passed_as(s.dtype), s.varies and i not in constant_slots) for i, s in enumerate(call.slots))
+    # A float that becomes an integer, such as the padding of labels, is compiled in as integers are.
+    makes_integers = all(spec is None or spec.dtype.kind in "iu" for spec in effects.results)
+    slots = tuple(
+        Slot(passed_as(slot.dtype), slot.varies and not makes_integers and index not in constant_slots)
+        for index, slot in enumerate(call.slots)
+    )
     draws = int(operator.is_random) if lowering.draws is None else lowering.draws
     signature = Signature(
         operator=operator,

@@ -265,6 +265,16 @@ def set_process_wide_options(options: Options) -> None:
     Recorder.process_wide_options = options
 
 
+def finish_every_thread(reason: str) -> None:
+    """Run all that any thread has recorded. An error is left for its own thread to raise."""
+    for owner in list(Recorder.everyone):
+        for device, queue in list(owner.queues.items()):
+            with queue.state.lock:
+                if device in owner.tapes:
+                    owner.enqueue(device, reason)
+                    executor.finish(queue)
+
+
 def is_pending(storage: int, device: int) -> bool:
     private = [tapes[device].find(storage) for tapes in current().captures if device in tapes]
     return native.writer(storage) is not None or any(source is not None and source >= 0 for source in private)

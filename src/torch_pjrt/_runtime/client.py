@@ -13,6 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_sing
 from torch_pjrt._runtime import peers
 from torch_pjrt._runtime.metrics import counts
 
+_SMALLEST_UNCACHED = 1 << 12  # bytes. Avoiding JAX's cache would slow the read of a loss or a token.
+
 
 @functools.cache
 def devices() -> tuple[Any, ...]:
@@ -39,10 +41,10 @@ def sharding_of(index: int) -> Sharding:
 
 @functools.cache
 def device_memory() -> int:
-    """The bytes that one device can hold."""
+    """The bytes that one device can hold. If the plugin does not say, a huge number that any mesh can multiply."""
     if platform() == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return (devices()[0].memory_stats() or {}).get("bytes_limit", 1 << 60)
+    return (devices()[0].memory_stats() or {}).get("bytes_limit", 1 << 44)
 
 
 def total_memory() -> int:
@@ -83,6 +85,11 @@ def to_host(array: np.ndarray | jax.Array) -> np.ndarray:
         peers.require_agreement(holders, "read a tensor that is split between them", array.aval)
         with jax.enable_x64(True), jax.core.eval_context():
             array = jax.device_put(array, NamedSharding(Mesh(np.array(holders), "devices"), PartitionSpec()))
+    if isinstance(array, jax.Array) and array.nbytes >= _SMALLEST_UNCACHED:
+        # JAX would keep the host's copy for as long as the array lives. Another array over the same buffers gets it.
+        with jax.enable_x64(True):
+            parts = [shard.data for shard in array.addressable_shards]
+            array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, parts)
     return np.asarray(array, order="C")
 
 

@@ -49,7 +49,8 @@ def obtain(
 
     if description is None:
         description = lower_once()[2]
-        is_kept = is_kept and not calls_python(description)
+        # Either names a Python function by its address, which another function may have later.
+        is_kept = is_kept and not (calls_python(description) or "CustomSPMDPartitioning" in description)
     entry = disk_cache.entry_for(description, overrides, devices) if is_kept else None
     if entry is not None and (stored := disk_cache.read(entry)) is not None:
         notes, library_calls, serialized = stored

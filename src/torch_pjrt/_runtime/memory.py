@@ -1,33 +1,46 @@
 """Makes sure of a program's memory before its launch. One that runs out has already been given its donated inputs."""
 
 import contextlib
+import functools
+import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 import torch
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from torch_pjrt._runtime import client, tuning
 
 SMALLEST_CHECKED = 16 << 20
+_SMALLEST_REHEARSED = 1 << 20
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-class Needs(NamedTuple):
+@dataclass
+class Needs:
     """Of one run, in bytes on each device."""
 
-    temporary: int
-    allocated: int  # those, and the results that take over no input's buffer
-    total: int  # all that, and the arguments
+    temporary: int = 0
+    allocated: int = 0  # those, and the results that take over no input's buffer
+    total: int = 0  # all that, and the arguments
+    buffers: tuple[int, ...] = ()  # the large ones that make up `allocated`
+    rehearsed_beside: int = -1  # the most bytes that were in use when those could be allocated
 
     @classmethod
-    def of(cls, compiled: jax.stages.Compiled) -> "Needs":
+    def of(cls, compiled: jax.stages.Compiled, donations: int) -> "Needs":
+        """The program's first `donations` results take over the buffers of inputs."""
         usage = compiled.memory_analysis()
         if usage is None:
-            return cls(0, 0, 0)
+            return cls()
         allocated = usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
-        return cls(usage.temp_size_in_bytes, allocated, allocated + usage.argument_size_in_bytes)
+        results = compiled.out_info[donations:] if allocated >= SMALLEST_CHECKED else []
+        sizes = [math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize for each in results]
+        buffers = tuple(size for size in (usage.temp_size_in_bytes, *sizes) if size >= _SMALLEST_REHEARSED)
+        return cls(usage.temp_size_in_bytes, allocated, allocated + usage.argument_size_in_bytes, buffers)
 
 
 def require_fit(needs: Needs) -> None:
@@ -38,12 +51,52 @@ def require_fit(needs: Needs) -> None:
         )
 
 
-def is_free(nbytes: int, devices: list[Any]) -> bool:
-    """Whether each of these devices can allocate this much now."""
-    if client.platform() != "cpu":
-        reports = [device.memory_stats() or {} for device in devices]
-        return all(nbytes + report.get("bytes_in_use", 0) <= report.get("bytes_limit", 1 << 62) for report in reports)
-    nbytes *= len(devices)
+def is_free(needs: Needs, devices: list[Any]) -> bool:
+    """Return whether each of these devices can allocate what the program needs now."""
+    if needs.allocated < SMALLEST_CHECKED:
+        return True
+    if client.platform() == "cpu":
+        return _is_free_on_host(needs.allocated * len(devices))
+    reports = [_report_of(device) for device in devices]
+    in_use = max(report.get("bytes_in_use", 0) for report in reports)
+    room = min(report.get("bytes_limit", 1 << 62) for report in reports) - in_use
+    if needs.allocated > room:
+        return False
+    # The room may be in small pieces, or in another process's hands. Only an allocation shows that, and the pool
+    # then keeps what it got. It waits for the device, so a steady step with room to spare goes without.
+    if in_use <= needs.rehearsed_beside and 2 * needs.allocated <= room:
+        return True
+    if not _can_allocate(needs.buffers, devices):
+        return False
+    needs.rehearsed_beside = max(needs.rehearsed_beside, in_use + _SMALLEST_REHEARSED)
+    return True
+
+
+def _report_of(device: Any) -> dict[str, int]:
+    return device.memory_stats() or {}
+
+
+def _can_allocate(sizes: tuple[int, ...], devices: list[Any]) -> bool:
+    try:
+        with jax.core.eval_context():
+            buffers = jax.block_until_ready(_allocator(sizes, tuple(sorted(devices, key=lambda each: each.id)))())
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return False
+    for buffer in buffers:
+        buffer.delete()
+    return True
+
+
+@functools.lru_cache(maxsize=256)
+def _allocator(sizes: tuple[int, ...], devices: tuple[Any, ...]) -> Any:
+    """Return a program that allocates these buffers on each device. It has no kernels."""
+    everywhere = NamedSharding(Mesh(np.array(devices), "devices"), PartitionSpec())
+    return jax.jit(lambda: [lax.empty((size,), np.uint8) for size in sizes], out_shardings=everywhere)
+
+
+def _is_free_on_host(nbytes: int) -> bool:
     try:
         np.empty(nbytes, np.uint8)  # finds the process's own limits. Its pages are never touched.
     except MemoryError:

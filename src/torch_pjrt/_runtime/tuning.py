@@ -77,7 +77,7 @@ def copy_on_host(target: torch.Tensor, source: torch.Tensor) -> None:
 @contextlib.contextmanager
 def lowering_for(devices: Sequence[Any]) -> Iterator[None]:
     """Only a program that this package runs, on one device, may call torch's kernels: XLA cannot shard such calls."""
-    token = may_call_libraries.set(len(devices) == 1 and devices[0].platform == "cpu")
+    token = may_call_libraries.set(len(devices) == 1 and client.platform() == "cpu")
     try:
         yield
     finally:

@@ -56,7 +56,7 @@ def for_saving(tensor: torch.Tensor) -> Parts:
 
     def fetch(part: jax.Array) -> torch.Tensor:
         client.count_download(part.nbytes)
-        return shards.from_numpy(np.asarray(part).transpose(dims))
+        return shards.from_numpy(client.to_host(part).transpose(dims))
 
     return Parts.of(
         tensor,

@@ -31,7 +31,7 @@ def attention(
     enable_gqa: bool = False,
 ) -> Any:
     """Declines dropout, a mask that needs a gradient, and anything but four dimensions that agree."""
-    if dropout_p or not _agree(query, key, value, enable_gqa):
+    if dropout_p or not (_agree(query, key, value, enable_gqa) and blocks.can_launch()):
         return NotImplemented
     scores = (*query.shape[:3], key.shape[2])
     if attn_mask is None:

@@ -1,6 +1,8 @@
 """What the kernels share."""
 
 import functools
+import importlib.util
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +43,23 @@ def widened(array: Array) -> Array:
 
 def trimmed(array: Array, shape: tuple[int, ...]) -> Array:
     return array[tuple(map(slice, shape))]
+
+
+def can_launch() -> bool:
+    """On a GPU the kernels need Pallas's Triton back end, which later releases of JAX lack."""
+    return client.platform() != "gpu" or _has_triton()
+
+
+@functools.cache
+def _has_triton() -> bool:
+    is_present = importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+    if not is_present:
+        warnings.warn(
+            f"jax {jax.__version__} has no Triton back end for Pallas, so the shipped Pallas overrides decline every "
+            "call on a GPU. The device's own kernels serve them.",
+            stacklevel=1,
+        )
+    return is_present
 
 
 def launch(kernel: Callable[..., None], **options: Any) -> Callable[..., Any]:

@@ -21,6 +21,8 @@ def rms_norm(
     input: torch.Tensor, normalized_shape: Sequence[int], weight: torch.Tensor | None = None, eps: float | None = None
 ) -> Any:
     shape = tuple(normalized_shape)
+    if not blocks.can_launch():
+        return NotImplemented
     fits = weight is None or (weight.shape, weight.dtype, weight.device) == (shape, input.dtype, input.device)
     if not (fits and shape and input.shape[-len(shape) :] == shape and input.dtype in blocks.DTYPES and input.numel()):
         return NotImplemented

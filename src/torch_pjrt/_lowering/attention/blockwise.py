@@ -1,9 +1,10 @@
 """Attention in plain XLA, a tile at a time. The backward pass computes each tile's scores again.
 
-A short sequence is one tile, with no loop. Otherwise the loops work on the bounds of sizes that vary, so a rule must
-hold its own arrays at their bounds. Tiles that the rule hides entirely are skipped.
+A short sequence is one tile, with no loop. Otherwise the loop works on the bounds of sizes that vary, so a rule must
+hold its own arrays at their bounds.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,14 +14,24 @@ import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._lowering import sizes
-from torch_pjrt._lowering.attention.tiles import Attention, Rule, Saved, Softmax, Span, Tile, added, grouped
+from torch_pjrt._lowering.attention.tiles import (
+    LARGEST_EXACT_LOGARITHM,
+    Attention,
+    Rule,
+    Saved,
+    Softmax,
+    Span,
+    Tile,
+    added,
+    grouped,
+)
 from torch_pjrt._lowering.context import PASSED
 from torch_pjrt._lowering.dtypes import opmath
 
 T = TypeVar("T")
 CPU_SIDE = 256  # of a tile, whose scores should stay in the cache
 ACCELERATOR_SIDE = 1024  # there a step of a loop costs more
-LARGEST_EXACT_LOGARITHM = 512  # float32 rounds it by 3e-5, and each weight is then off by as much
+MOST_SPARSE_TILES_UNSKIPPED = 64  # on a GPU. Beyond this, hidden tiles would be most of the arithmetic.
 
 
 def tile_shape(platform: str, queries: Any, keys: Any) -> tuple[int, int]:
@@ -60,32 +71,56 @@ class _Blocks:
             return None
         return (positions >= index * self.size) & (positions < jnp.asarray(self.length, np.int32))
 
-    def fold(self, step: Callable[[Array, T], T], start: T) -> T:
-        length = jnp.asarray(self.length, np.int32)
-        return lax.fori_loop(np.int32(0), lax.div(length + (self.size - 1), np.int32(self.size)), step, start)
 
-    def fold_seen(self, rule: Rule, rows: Span, step: Callable[[Array, T], T], start: T) -> T:
-        """Over the blocks of keys that some of these queries see."""
-        every = Span(sizes.bound(self.length))
-        if (seen := rule.seen(rows, every)) is True:
-            return self.fold(step, start)
-        seen = seen & (every.positions < jnp.asarray(self.length, np.int32))
-        is_needed = jnp.pad(seen, (0, self.count * self.size - every.size)).reshape(self.count, self.size).any(1)
-        indices = lax.iota(np.int32, self.count)
+@dataclass(frozen=True)
+class _Grid:
+    """The tiles of all the scores, numbered row by row."""
 
-        def first_after(index: Any) -> Array:
-            return jnp.min(jnp.where(is_needed & (indices > index), indices, self.count))
+    queries: _Blocks
+    keys: _Blocks
 
-        return lax.while_loop(
-            lambda state: state[0] < self.count,
-            lambda state: (first_after(state[0]), step(*state)),
-            (first_after(-1), start),
-        )[1]
+    @classmethod
+    def of(cls, attention: Attention, query: Array, key: Array) -> "_Grid":
+        rows, columns = tile_shape(attention.op.platform, query.shape[2], key.shape[2])
+        return cls(_Blocks(query.shape[2], rows), _Blocks(key.shape[2], columns))
 
+    def fold(self, attention: Attention, step: Callable[[Tile, T], T], start: T) -> T:
+        """Run `step` on the tiles that may hold a visible score."""
+        is_sparse = attention.rule.is_sparse and self.queries.count * self.keys.count > MOST_SPARSE_TILES_UNSKIPPED
+        # The host drives a GPU's loops. Unless it knows the count, it waits for the device at each turn.
+        has_known_count = attention.op.platform == "gpu" and not is_sparse
+        numbers, count = self._listed(attention.rule) if has_known_count else self._found(attention.rule)
+        return lax.fori_loop(np.int32(0), count, lambda turn, state: step(self._tile(numbers[turn]), state), start)
 
-def _grid(attention: Attention, query: Array, key: Array) -> tuple[_Blocks, _Blocks]:
-    rows, columns = tile_shape(attention.op.platform, query.shape[2], key.shape[2])
-    return _Blocks(query.shape[2], rows), _Blocks(key.shape[2], columns)
+    def _tile(self, number: Array) -> Tile:
+        row, column = lax.div(number, np.int32(self.keys.count)), lax.rem(number, np.int32(self.keys.count))
+        rows, columns = self.queries.span(row), self.keys.span(column)
+        owned = self.queries.owns(row, rows.positions[:, None]), self.keys.owns(column, columns.positions)
+        limits = [each for each in owned if each is not None]
+        return Tile(rows, columns, functools.reduce(jnp.logical_and, limits) if limits else None)
+
+    def _listed(self, rule: Rule) -> tuple[Array, Any]:
+        """Return the tiles that causality leaves, which the sizes alone decide, and their count."""
+        rows, columns = np.ogrid[: self.queries.count, : self.keys.count]
+        is_ahead = columns * self.keys.size >= (rows + 1) * self.queries.size
+        numbers = np.flatnonzero(~(is_ahead & rule.is_causal))
+        return jnp.asarray(numbers, np.int32), np.int32(len(numbers))
+
+    def _found(self, rule: Rule) -> tuple[Array, Array]:
+        """Return all tiles, those first that the rule's arrays and the true sizes leave, and the count of those."""
+        keys = Span(sizes.bound(self.keys.length))
+        is_true = keys.positions < jnp.asarray(self.keys.length, np.int32)
+
+        def mark_row(row: Array, is_needed: Array) -> Array:
+            seen = rule.seen(self.queries.span(row), keys) & is_true
+            seen = jnp.pad(seen, (0, self.keys.count * self.keys.size - keys.size)).reshape(self.keys.count, -1)
+            return lax.dynamic_update_index_in_dim(is_needed, seen.any(1), row, 0)
+
+        rows = lax.div(
+            jnp.asarray(self.queries.length, np.int32) + (self.queries.size - 1), np.int32(self.queries.size)
+        )
+        is_needed = lax.fori_loop(np.int32(0), rows, mark_row, jnp.zeros((self.queries.count, self.keys.count), bool))
+        return jnp.argsort(~is_needed.ravel(), stable=True).astype(np.int32), is_needed.sum(dtype=np.int32)
 
 
 def _ungrouped(x: Array, heads: Any) -> Array:
@@ -100,39 +135,33 @@ def forward(attention: Attention, query: Array, key: Array, value: Array) -> tup
     if is_one_tile(attention.op.platform, query.shape[2], key.shape[2]):
         softmax, code = attention.forward(query, key, value, Tile(Span(query.shape[2]), Span(key.shape[2])))
         return softmax.finished(query.dtype), code
-    queries, keys = _grid(attention, query, key)
+    grid = _Grid.of(attention, query, key)
     shapes = [(*query.shape[:3], value.shape[3]), query.shape[:3], query.shape[:3]]
     query, key, value = (sizes.to_bounds(_ungrouped(x, query.shape[1])) for x in (query, key, value))
 
-    def nothing_seen(length: int) -> Softmax:
-        zeros = jnp.zeros((*query.shape[:2], length), opmath(query.dtype))
-        return Softmax(jnp.zeros((*zeros.shape, value.shape[3]), zeros.dtype), zeros - np.inf, zeros)
+    def step(tile: Tile, state: tuple[Softmax, Any]) -> tuple[Softmax, Any]:
+        rows, columns, (whole, worst) = tile.rows, tile.columns, state
+        earlier = Softmax(*map(rows.of, whole))
+        part, code = attention.forward(rows.of(query), columns.of(key), columns.of(value), tile, earlier)
+        return Softmax(*map(rows.replaced, whole, part)), worst if code is None else jnp.maximum(worst, code)
 
-    def row_step(row: Array, state: tuple[list[Array], Any]) -> tuple[list[Array], Any]:
-        rows = queries.span(row)
-        some_queries = rows.of(query)
-
-        def column_step(column: Array, state: tuple[Softmax, Any]) -> tuple[Softmax, Any]:
-            columns = keys.span(column)
-            tile = Tile(rows, columns, keys.owns(column, columns.positions))
-            softmax, code = attention.forward(some_queries, columns.of(key), columns.of(value), tile, state[0])
-            return softmax, state[1] if code is None else jnp.maximum(state[1], code)
-
-        softmax, code = keys.fold_seen(attention.rule, rows, column_step, (nothing_seen(rows.size), state[1]))
-        parts = zip(state[0], softmax.finished(query.dtype))
-        return [rows.replaced(whole, part) for whole, part in parts], code
-
-    start: tuple[list[Array], Any] = nothing_seen(query.shape[2]).finished(query.dtype), np.int64(PASSED)
-    results, code = queries.fold(row_step, start)
-    return list(map(sizes.from_bounds, results, shapes)), code
+    zeros = jnp.zeros(query.shape[:3], opmath(query.dtype))
+    nothing_seen = Softmax(jnp.zeros((*zeros.shape, value.shape[3]), zeros.dtype), zeros - np.inf, zeros)
+    start: tuple[Softmax, Any] = nothing_seen, np.int64(PASSED)
+    softmax, code = grid.fold(attention, step, start)
+    return list(map(sizes.from_bounds, softmax.finished(query.dtype), shapes)), code
 
 
 def exact_statistics(attention: Attention, query: Array, key: Array, largest: Array, total: Array) -> list[Array]:
     """For a softmax that was kept as one logarithm, which loses a row's total if a huge number hides all its keys."""
+
+    def recomputed() -> list[Array]:
+        return forward(attention, query, key, key[..., :1])[0][1:]
+
+    if attention.op.platform == "gpu":  # the host would wait for the device to choose
+        return recomputed()
     is_coarse = (abs(largest) > LARGEST_EXACT_LOGARITHM) & (largest != -np.inf)
-    return lax.cond(
-        is_coarse.any(), lambda: forward(attention, query, key, key[..., :1])[0][1:], lambda: [largest, total]
-    )
+    return lax.cond(is_coarse.any(), recomputed, lambda: [largest, total])
 
 
 def backward(attention: Attention, saved: Saved, key: Array, value: Array, sources: Sequence[Array]) -> list[Array]:
@@ -143,26 +172,17 @@ def backward(attention: Attention, saved: Saved, key: Array, value: Array, sourc
         sums = [jnp.zeros(source.shape, opmath(source.dtype)) for source in sources[3:]]
         *grads, sums = attention.backward(saved, key, value, tile, sums)
         return [grad.astype(source.dtype) for grad, source in zip([*grads, *sums], sources)]
-    queries, keys = _grid(attention, saved.query, key)
+    grid = _Grid.of(attention, saved.query, key)
     key_heads, sources[1:3] = key.shape[1], [_ungrouped(x, saved.query.shape[1]) for x in (key, value)]
     saved, (key, value) = Saved(*map(sizes.to_bounds, saved)), map(sizes.to_bounds, sources[1:3])
 
-    def row_step(row: Array, grads: list[Array]) -> list[Array]:
-        rows = queries.span(row)
-        some_saved, own_rows = Saved(*map(rows.of, saved)), queries.owns(row, rows.positions[:, None])
-
-        def column_step(column: Array, grads: list[Array]) -> list[Array]:
-            columns = keys.span(column)
-            own = keys.owns(column, columns.positions)
-            tile = Tile(rows, columns, own_rows if own is None else own if own_rows is None else own & own_rows)
-            *parts, sums = attention.backward(some_saved, columns.of(key), columns.of(value), tile, grads[3:])
-            return [grads[0] + parts[0], added(grads[1], parts[1], columns), added(grads[2], parts[2], columns), *sums]
-
-        start = [jnp.zeros(some_saved.query.shape, grads[0].dtype), *grads[1:]]
-        query_grad, *others = keys.fold_seen(attention.rule, rows, column_step, start)
-        return [added(grads[0], query_grad, rows), *others]
+    def step(tile: Tile, grads: list[Array]) -> list[Array]:
+        rows, columns = tile.rows, tile.columns
+        some_saved = Saved(*map(rows.of, saved))
+        *parts, sums = attention.backward(some_saved, columns.of(key), columns.of(value), tile, grads[3:])
+        return [*map(added, grads, parts, (rows, columns, columns)), *sums]
 
     zeros = [jnp.zeros(tuple(map(sizes.bound, source.shape)), opmath(source.dtype)) for source in sources]
-    grads = [sizes.from_bounds(grad, source.shape) for grad, source in zip(queries.fold(row_step, zeros), sources)]
+    grads = [sizes.from_bounds(grad, source.shape) for grad, source in zip(grid.fold(attention, step, zeros), sources)]
     grads[1:3] = [x if x.shape[1] == key_heads else grouped(x, key_heads).sum(2) for x in grads[1:3]]
     return [grad.astype(source.dtype) for grad, source in zip(grads, sources)]

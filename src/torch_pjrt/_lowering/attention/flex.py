@@ -33,6 +33,8 @@ class _Rule(NamedTuple):
     partial: Array  # the blocks in which `mask_mod` decides, as (batch, heads, queries' blocks, keys' blocks)
     full: Array
     tensors: Sequence[Array]
+    is_causal: bool = False
+    is_sparse: bool = True
 
     def seen(self, rows: Span, columns: Span) -> Array:
         height, width = self.settings.block_sizes

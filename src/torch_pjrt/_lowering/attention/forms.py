@@ -4,7 +4,6 @@ All forms give and take the same statistics, so the two passes need not choose a
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,13 +12,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from torch_pjrt._lowering import sizes
-from torch_pjrt._lowering.attention import accelerators, blockwise, cpu_flash, isolation
+from torch_pjrt._lowering.attention import blockwise, cpu_flash, cudnn, isolation, tpu_flash
 from torch_pjrt._lowering.attention.masking import Masking
 from torch_pjrt._lowering.attention.tiles import Attention, Saved
 from torch_pjrt._lowering.context import Context, Spec
 from torch_pjrt._lowering.dtypes import opmath
 
-_KERNELS: dict[str, Any] = {"cpu": cpu_flash, "gpu": accelerators.Cudnn(), "tpu": accelerators.Pallas()}
+_KERNELS: dict[str, Any] = {"cpu": cpu_flash, "gpu": cudnn.BY_MASK, "tpu": tpu_flash.TpuFlash()}
 
 
 class _LibraryCall(NamedTuple):
@@ -61,13 +60,12 @@ def backward(op: Context, query: Array, key: Array, value: Array, *options: Any)
     def portable(grad: Array, *rest: Array) -> Sequence[Array]:
         return backward(op, *_plain_arguments(rest[3:], **call.options), grad, rest[:3], False)
 
-    if masking.mask is not None and masking.mask.dtype != bool:
+    if call.kernel is cpu_flash and masking.mask is not None and masking.mask.dtype != bool:
         results = [
             results[0],
             *blockwise.exact_statistics(_in_xla(op, query, key, masking, scale), query, key, *results[1:]),
         ]
-    earlier = list(zip([grad, *results], [0, 0, 0, 1]))
-    return _either(call, by_library, portable, earlier, [Spec(x.shape, x.dtype) for x in (query, key, value)])
+    return _either(call, by_library, portable, [grad, *results], [Spec(x.shape, x.dtype) for x in (query, key, value)])
 
 
 def _in_xla(op: Context, query: Array, key: Array, masking: Masking, scale: Any) -> Attention:
@@ -81,12 +79,14 @@ def _in_xla(op: Context, query: Array, key: Array, masking: Masking, scale: Any)
 def _library_call(
     op: Context, query: Array, key: Array, value: Array, masking: Masking, scale: float | None
 ) -> _LibraryCall | None:
-    kernel, mask, keys = _KERNELS.get(op.platform), masking.mask, key.shape[2]
+    kernel: Any = _KERNELS.get(op.platform)
+    mask, keys = masking.mask, key.shape[2]
     if kernel is None or masking.seed is not None or masking.windows is not None:
         return None
     if sizes.varies(*query.shape[1::2], *value.shape[1::2]):  # the heads or the widths
         return None
     if sizes.varies(keys) and not (masking.is_causal and keys == query.shape[2]):  # a mask must hide the padding
+        kernel = cudnn.BY_LENGTH if mask is None and kernel is cudnn.BY_MASK else kernel
         mask = jnp.ones((1, 1, 1, keys), bool) if mask is None else jnp.broadcast_to(mask, (*mask.shape[:3], keys))
     if mask is not None and not kernel.TAKES_MASKS:
         return None
@@ -112,14 +112,12 @@ def _bounds(x: Array | Spec) -> tuple[int, ...]:
     return tuple(map(sizes.bound, x.shape))
 
 
-def _either(
-    call: _LibraryCall, by_library: Any, portable: Any, earlier: list[tuple[Array, int]], results: list[Spec]
-) -> Any:
-    """The `earlier` operands come before the call's own. Each has the value to fill its padding with."""
-    operands = [*itertools.starmap(sizes.to_bounds, earlier), *call.operands]
+def _either(call: _LibraryCall, by_library: Any, portable: Any, earlier: list[Array], results: list[Spec]) -> Any:
+    """The `earlier` operands come before the call's own."""
+    operands = [*map(sizes.to_bounds, earlier), *call.operands]
     forms, count = (by_library, portable), len(operands)
     if call.unfilled is not None:  # each form gets operands of its own, and XLA drops the other's
-        operands += [*(sizes.to_bounds(x, None) for x, _ in earlier), *call.unfilled]
+        operands += [*(sizes.to_bounds(x, None) for x in earlier), *call.unfilled]
         forms = (
             lambda *given: by_library(*given[count:-1], lengths=given[-1]),
             lambda *given: portable(*given[:count]),

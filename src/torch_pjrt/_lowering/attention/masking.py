@@ -18,6 +18,10 @@ class Masking(NamedTuple):
     dropout_p: Any
     is_causal: bool
 
+    @property
+    def is_sparse(self) -> bool:
+        return self.windows is not None
+
     def at_bounds(self) -> "Masking":
         mask, windows = self.mask, self.windows
         return self._replace(

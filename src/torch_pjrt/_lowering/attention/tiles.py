@@ -17,6 +17,8 @@ from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import opmath
 from torch_pjrt._lowering.sealing import rounded
 
+LARGEST_EXACT_LOGARITHM = 512  # float32 rounds it by 3e-5, and each weight is then off by as much
+
 
 class Span(NamedTuple):
     """A stretch of the queries or of the keys."""
@@ -49,6 +51,14 @@ class Tile(NamedTuple):
 
 class Rule(Protocol):
     """How the scaled products of queries and keys become scores. Each method sees one tile."""
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether no query sees a key at a later position."""
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether its arrays are meant to hide most tiles."""
 
     def seen(self, rows: Span, columns: Span) -> Array | bool:
         """For each key, False if none of these queries sees it."""

@@ -1,0 +1,94 @@
+"""What decides a program's speed and its values on a GPU, read from what that compiler made of it."""
+
+import torch
+from accelerators import hlo, stand_in
+from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
+
+from torch_pjrt._runtime import client
+
+_SMALLEST_THAT_MATTERS = 4096  # elements
+
+
+def _modules():
+    is_compiled = client.platform() == "gpu" and stand_in.built[0].on_target is not None
+    return [hlo.Module(each.on_target) for each in stand_in.built] if is_compiled else []
+
+
+def _assert_none(instructions):
+    assert not instructions, [str(each) for each in instructions[:4]]
+
+
+def assert_steps_are_lean(autocast=False):
+    """Of the programs so far, if a GPU's compiler has had them."""
+    for module in _modules():
+        _assert_none(module.waits())
+        _assert_none(module.doubles())
+        if autocast:
+            wide = [each for each, dtypes in module.products().items() if dtypes != ["bf16", "bf16"]]
+            _assert_none(wide)
+
+
+def _assert_updated_in_place(tensors):
+    """Each of these tensors gives its buffer to its new value, and nothing of its size is copied."""
+    modules = _modules()
+    wanted = sorted(each.numel() for each in tensors)
+    donated = [each.elements for module in modules for each in module.donated()]
+    missing = [size for size in set(wanted) if donated.count(size) < wanted.count(size)]
+    assert not missing, f"tensors of these sizes get new buffers: {missing}"
+    _assert_none([each for module in modules for each in module.copies() if each.elements in wanted])
+
+
+def _llama(**options):
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4, "num_key_value_heads": 2}
+    torch.manual_seed(0)
+    return LlamaForCausalLM(LlamaConfig(vocab_size=1000, num_hidden_layers=2, **sizes, **options)).to("xla")
+
+
+def a_training_step():
+    model = _llama(use_cache=False)
+    optimizer = torch.optim.AdamW(model.parameters())
+    tokens = torch.randint(1000, (3, 160))
+    mask = (torch.arange(160) < torch.tensor([[160], [99], [130]])).long()
+    for _ in range(2):
+        with torch.autocast("xla", torch.bfloat16):
+            loss = model(tokens.to("xla"), mask.to("xla"), labels=tokens.to("xla")).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+    assert_steps_are_lean(autocast=True)
+    calls = [each.target for module in _modules() for each in module.attention_calls()]
+    assert calls and all("Bias" in name for name in calls), calls
+    moments = [optimizer.state[each][name] for each in model.parameters() for name in ("exp_avg", "exp_avg_sq")]
+    _assert_updated_in_place([*model.parameters(), *moments])
+
+
+def a_static_cache():
+    model = _llama().eval().bfloat16()
+    cache, token = StaticCache(model.config, max_cache_len=300), torch.randint(1000, (2, 9)).to("xla")
+    with torch.no_grad():
+        for _ in range(2):
+            stand_in.built.clear()
+            token = model(token, past_key_values=cache).logits[:, -1:].argmax(2)
+            token.cpu()
+    assert_steps_are_lean()
+    _assert_updated_in_place([each for layer in cache.layers for each in (layer.keys, layer.values)])
+
+
+def no_rewrite_that_changes_values():
+    def opcodes(function, count=1, dtype=torch.float32):
+        function(*torch.ones(count, _SMALLEST_THAT_MATTERS, dtype=dtype).to("xla")).cpu()
+        return [each.opcode for each in _modules()[-1].by_name.values()]
+
+    assert "multiply" not in opcodes(lambda a, b, c: a / b / c, 3)
+    assert "multiply" not in opcodes(lambda a, b, c: a / (b / c), 3)
+    assert {"log", "exponential"} <= set(opcodes(lambda x: x.exp().log()))
+    assert opcodes(lambda a, b: a.exp() * b.exp(), 2).count("exponential") == 2
+    assert "sqrt" in opcodes(lambda x: (x * x).sqrt())
+    assert "abs" in opcodes(lambda x: x.abs() >= 0)
+    sums = opcodes(lambda x: (x - 1700000000) + 1)
+    assert sums.count("add") + sums.count("subtract") == 2
+    assert "convert" in opcodes(lambda x: x.bfloat16().float() + 1)
+
+
+PROGRAMS = {each.__name__: each for each in (a_training_step, a_static_cache, no_rewrite_that_changes_values)}
