@@ -4,6 +4,7 @@ import torch
 from accelerators import hlo, stand_in
 from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 
+from torch_pjrt import spmd
 from torch_pjrt._runtime import client
 
 _SMALLEST_THAT_MATTERS = 4096  # elements
@@ -28,14 +29,17 @@ def assert_steps_are_lean(autocast=False):
             _assert_none(wide)
 
 
-def _assert_updated_in_place(tensors):
-    """Each of these tensors gives its buffer to its new value, and nothing of its size is copied."""
+def _assert_updated_in_place(wanted):
+    """Tensors with these numbers of elements give their buffers to their new values, and none such is copied."""
     modules = _modules()
-    wanted = sorted(each.numel() for each in tensors)
     donated = [each.elements for module in modules for each in module.donated()]
     missing = [size for size in set(wanted) if donated.count(size) < wanted.count(size)]
     assert not missing, f"tensors of these sizes get new buffers: {missing}"
     _assert_none([each for module in modules for each in module.copies() if each.elements in wanted])
+
+
+def _with_moments(optimizer):
+    return [x for weight, state in optimizer.state.items() for x in (weight, state["exp_avg"], state["exp_avg_sq"])]
 
 
 def _llama(**options):
@@ -59,8 +63,23 @@ def a_training_step():
     assert_steps_are_lean(autocast=True)
     calls = [each.target for module in _modules() for each in module.attention_calls()]
     assert calls and all("Bias" in name for name in calls), calls
-    moments = [optimizer.state[each][name] for each in model.parameters() for name in ("exp_avg", "exp_avg_sq")]
-    _assert_updated_in_place([*model.parameters(), *moments])
+    _assert_updated_in_place([each.numel() for each in _with_moments(optimizer)])
+
+
+def a_fully_sharded_step():
+    mesh = spmd.Mesh(torch.xla.device_count(), "data")
+    model = spmd.shard_module(_llama(use_cache=False), mesh, fsdp="data")
+    optimizer = torch.optim.AdamW(model.parameters())
+    tokens = spmd.mark_sharding(torch.randint(1000, (8, 512)).to("xla"), mesh, ("data", None))
+    with torch.autocast("xla", torch.bfloat16):
+        loss = model(tokens, labels=tokens).loss
+    loss.backward()
+    optimizer.step()
+    loss.item()
+    assert_steps_are_lean(autocast=True)
+    calls = [each.type for module in _modules() for each in module.attention_calls()]
+    assert len(calls) == 4 and all(each.startswith("(bf16[1,4,512,64]") for each in calls), calls
+    _assert_updated_in_place([each.numel() // 8 for each in _with_moments(optimizer)])
 
 
 def a_static_cache():
@@ -72,7 +91,7 @@ def a_static_cache():
             token = model(token, past_key_values=cache).logits[:, -1:].argmax(2)
             token.cpu()
     assert_steps_are_lean()
-    _assert_updated_in_place([each for layer in cache.layers for each in (layer.keys, layer.values)])
+    _assert_updated_in_place([each.numel() for layer in cache.layers for each in (layer.keys, layer.values)])
 
 
 def no_rewrite_that_changes_values():
@@ -91,4 +110,4 @@ def no_rewrite_that_changes_values():
     assert "convert" in opcodes(lambda x: x.bfloat16().float() + 1)
 
 
-PROGRAMS = {each.__name__: each for each in (a_training_step, a_static_cache, no_rewrite_that_changes_values)}
+PROGRAMS = {each.__name__: each for each in (a_training_step, a_fully_sharded_step, a_static_cache, no_rewrite_that_changes_values)}

@@ -36,7 +36,7 @@ def shard_module(model: M, mesh: Mesh, rules: Mapping[str, Sequence[Axes]] | Non
     """Lay out each parameter of `model` on `mesh`, and return the model.
 
     `rules` maps patterns of names, such as "*.q_proj.weight", to specs; the first match counts.
-    With `fsdp`, each parameter's largest remaining dimension that divides evenly is split over
+    With `fsdp`, each parameter's first remaining dimension that divides evenly is split over
     that axis. What neither of them splits is replicated.
     """
     rules = rules or {}
@@ -54,7 +54,7 @@ def shard_module(model: M, mesh: Mesh, rules: Mapping[str, Sequence[Axes]] | Non
         spec = list(_checked(parameter, mesh, next(matches, [None] * parameter.ndim), f"shard_module: {names[0]}"))
         free = [d for d, size in enumerate(parameter.shape) if spec[d] is None and size % meshes.parts(mesh, fsdp) == 0]
         if free and not any(set(meshes.names_in(axes)) & set(meshes.names_in(fsdp)) for axes in spec):
-            spec[max(free, key=parameter.size)] = fsdp
+            spec[free[0]] = fsdp  # to gather along a later one, a GPU would transpose the weight and its state
         specs[parameter] = _checked(parameter, mesh, spec, f"shard_module: {names[0]}")
     for parameter, checked in specs.items():
         _apply(parameter, mesh, checked)
