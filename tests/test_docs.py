@@ -22,6 +22,7 @@ def is_still_in_the_manual(released):
 RELEASED = [page for page in sorted(ROOT.glob("tests/stored/*/manual/*.md")) if not is_still_in_the_manual(page)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in [*PAGES.values(), *RELEASED] if blocks_of(page)], ids=lambda p: str(p.relative_to(ROOT))
 )

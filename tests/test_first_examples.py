@@ -14,6 +14,7 @@ def output_of(name, *arguments):
     return run_python(source, TORCH_PJRT_MODE=None).stdout
 
 
+@pytest.mark.slow
 def test_demo():
     output = output_of("demo.py", "--steps", "8")
     training, generating = (tuple(map(int, row)) for row in re.findall(r"(\d+) lengths took (\d+) compiles", output))
@@ -22,6 +23,7 @@ def test_demo():
     assert (output.count("sample: "), output.count("to the CPU: 0")) == (3, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_chat():
     output = output_of("chat.py", "--prompts", "3", "--tokens", "6")
@@ -29,6 +31,7 @@ def test_chat():
     assert "The sky is blue" in output and first <= 30 and later == 0
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_pretrained():
     output = output_of("pretrained.py")

@@ -110,4 +110,7 @@ def no_rewrite_that_changes_values():
     assert "convert" in opcodes(lambda x: x.bfloat16().float() + 1)
 
 
-PROGRAMS = {each.__name__: each for each in (a_training_step, a_fully_sharded_step, a_static_cache, no_rewrite_that_changes_values)}
+PROGRAMS = {
+    each.__name__: each
+    for each in (a_training_step, a_fully_sharded_step, a_static_cache, no_rewrite_that_changes_values)
+}

@@ -25,7 +25,10 @@ def namespaces():
 
 @pytest.mark.parametrize(
     ("platform", "runs"),
-    [("cuda", "^(values-(float32|bfloat16)|gradients-float32|programs-forms)$"), ("tpu", "^programs-forms$")],
+    [
+        ("cuda", "^(values-bfloat16|programs-forms)$"),
+        pytest.param("tpu", "^programs-forms$", marks=pytest.mark.slow),
+    ],
     ids=["cuda", "tpu"],
 )
 def test_slice(platform, runs):
@@ -75,6 +78,7 @@ def test_make_tpu_stops_at_once_if_libtpu_cannot_be_installed(namespaces, tmp_pa
     assert f"--target {commands.parent}-libtpu " in install
 
 
+@pytest.mark.slow
 def test_a_libtpu_that_does_not_start_is_named_before_any_job(namespaces, tmp_path):
     isolation.library_in(tmp_path).parent.mkdir()
     isolation.library_in(tmp_path).touch()

@@ -16,6 +16,7 @@ import card
 import jax_llama
 
 
+@pytest.mark.slow
 def test_the_llama_by_hand_trains_as_the_one_in_transformers():
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = LlamaConfig(vocab_size=11, num_hidden_layers=1, initializer_range=0.3, **sizes)

@@ -55,7 +55,11 @@ def test_replay(case, replayed, monkeypatch):
     monkeypatch.setattr("torch_pjrt._device.attention.in_torch._ROWS", 4)
     tensors, options = CASES[case](9, 11)
     assert_matches_cpu(functools.partial(in_plain_xla, **options), *tensors, grad=True)
-    assert_matches_cpu(lambda *x: attention(*x[:3], *(m.detach() for m in x[3:]), **options), *tensors, grad=True)
+
+    def by_any_kernel(*x):  # the CPU's fused one has wrong gradients under the lowest float
+        return (attention if x[0].is_xla else in_plain_xla)(*x[:3], *(mask.detach() for mask in x[3:]), **options)
+
+    assert_matches_cpu(by_any_kernel, *tensors, grad=True)
     assert torch_pjrt.metrics().compiles == 0
 
 
@@ -121,6 +125,7 @@ def test_the_backward_pass_drops_the_same_weights(mode, request):
     assert_matches_cpu(attend, *qkv(18, 21), grad=True)
 
 
+@pytest.mark.slow
 def test_dropout_draws_anew_and_nothing_else_draws():
     tensors, before = qkv(5, 7, device="xla"), torch.xla.get_rng_state()
     attention(*tensors)
@@ -152,6 +157,7 @@ def test_autocast():
     assert_matches_cpu(attend, *qkv(17, 17), grad=True, rtol=2e-2, atol=2e-2)
 
 
+@pytest.mark.slow
 def test_one_node_each_way_unless_math_is_asked_for():
     def recorded():
         tensors = qkv(5, 7, device="xla", requires_grad=True)

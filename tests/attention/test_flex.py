@@ -21,6 +21,7 @@ def written_out(query, key, value, score_mod, mask_mod):
     return torch._safe_softmax(scores, 3) @ value, scores
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
 def test_functions_of_learned_tensors(is_compiled):
     def attend(query, key, value, bias, cap, documents):

@@ -56,6 +56,7 @@ def test_errors():
         F.scaled_dot_product_attention(x, x, jagged(values, [0, 4, 7])).values().cpu()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("spoiled", range(4), ids=["query", "key", "value", "gradient"])
 @pytest.mark.parametrize("is_replayed", [False, pytest.param(True, marks=pytest.mark.cpu_platform)])

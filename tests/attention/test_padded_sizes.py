@@ -81,6 +81,7 @@ def test_in_the_cpus_kernel(queries, keys, mask, threads, outcomes, steady_heads
     assert len(calls) == 2
 
 
+@pytest.mark.slow
 def test_dropout_is_that_of_the_exact_program(small_tiles, state, request):
     def attend():
         state.programs.clear()
@@ -109,6 +110,7 @@ def test_a_growing_cache_shares_programs(state):
     assert torch_pjrt.metrics().compiles <= 5 and torch_pjrt.metrics().padded_runs >= 20
 
 
+@pytest.mark.slow
 def test_jagged_batches_share_programs(state, small_tiles):
     for lengths in [(3 + n, 9, 5 + 2 * n, *[2] * (n % 2)) for n in range(5)]:
         rows = [torch.randn(length, 2, 8) for length in lengths]

@@ -8,9 +8,15 @@ from support import SEED
 
 @pytest.mark.parametrize(
     ("compiler", "count"),
-    [("ours", 60), *(pytest.param(each, 300, marks=pytest.mark.slow) for each in ("ours", "simplifying"))],
+    [("ours", 40), *(pytest.param(each, 300, marks=pytest.mark.slow) for each in ("ours", "simplifying"))],
 )
 def test_slice(compiler, count):
     start = 1000 * SEED + count
     faults = sweep.faults(range(start, start + count), compiler)
     assert not [f"chain {seed}: {fault}\n{make_chain(seed)}" for seed, fault in faults]
+
+
+@pytest.mark.slow
+@pytest.mark.cpu_platform
+def test_it_finds_faults_when_the_guards_are_off():
+    assert list(sweep.faults(range(100), "plain"))

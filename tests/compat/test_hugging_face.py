@@ -33,6 +33,7 @@ def with_lora(model):
     return get_peft_model(model, config)
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_the_lora_example_follows_the_cpu(monkeypatch):
     example = load_example("trainer_lora")
@@ -43,6 +44,7 @@ def test_the_lora_example_follows_the_cpu(monkeypatch):
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("adapt", "bf16"), [(lambda model: model, True), (with_lora, False)], ids=["bf16", "LoRA"])
 def test_trainer_resumes_with_the_devices_random_state(tmp_path, adapt, bf16):
     def train(checkpoint=None):
@@ -92,6 +94,7 @@ def test_several_processes_need_a_launcher(monkeypatch):
         Accelerator()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_accelerate_resumes_with_the_devices_random_state(tmp_path, precision, dtype):
     accelerator, seen = Accelerator(mixed_precision=precision), set()

@@ -40,6 +40,7 @@ def fit(checkpoint=None, **options):
     return model, trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-5), ("bf16-mixed", 2e-2)])
 def test_the_example_follows_the_cpu(precision, tolerance):
     example = load_example("lightning_classifier")

@@ -30,6 +30,7 @@ def test_names_in_one_process():
     assert done.returncode == 0, done.stdout[-8000:]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_platform
 def test_replicas_exchange_data_and_an_error_in_one_ends_all():
     done = run_script(HERE / "replicas_script.py", devices=3, check=False)
@@ -38,6 +39,7 @@ def test_replicas_exchange_data_and_an_error_in_one_ends_all():
     assert "ZeroDivisionError: on purpose" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_platform
 def test_the_example_follows_the_cpu(tmp_path):
     output = run_script(EXAMPLE, "--save", tmp_path / "weights.pt", devices=2).stdout
@@ -63,6 +65,7 @@ LIBRARIES = "import accelerate, lightning, transformers; from transformers impor
 INSTALL = "import torch_pjrt; torch_pjrt.compat.install()"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "imports",
     [f"{INSTALL}; {LIBRARIES}", f"{LIBRARIES}; {INSTALL}"],

@@ -57,6 +57,7 @@ def test_input_mutation_and_aliased_results():
     assert_matches_cpu(run, torch.randn(2, 3))
 
 
+@pytest.mark.slow
 def test_graph_breaks_and_changing_shapes():
     def branching(x, scale):
         y = x.softmax(0) * scale
@@ -90,6 +91,7 @@ def test_options_reach_xla(tmp_path):
     assert list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_compiled_optimizer_step():
     def train(x):
         weight = nn.Parameter(x.clone())

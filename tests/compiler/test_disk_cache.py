@@ -29,6 +29,7 @@ def hits(length=3):
     return torch_pjrt.metrics().disk_hits == 1
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing(tmp_path):
     source = """
         import torch, torch_pjrt
@@ -154,6 +155,7 @@ def test_other_numbers_that_are_compiled_in_are_a_miss(folder):
         assert (torch.arange(4.0).to("xla")[row] + 0.5).item() == row + 0.5
 
 
+@pytest.mark.slow
 def test_a_changed_lowering_or_override_is_never_served_stale(tmp_path):
     package = shutil.copytree(Path(torch_pjrt.__file__).parent, tmp_path / "source" / "torch_pjrt")
     source = """
@@ -175,6 +177,7 @@ def test_a_changed_lowering_or_override_is_never_served_stale(tmp_path):
     assert run(3) == ["3.0", "-4.0", "0"]
 
 
+@pytest.mark.slow
 def test_a_program_that_calls_a_library_runs_from_the_disk(tmp_path):
     source = """
         import torch, torch_pjrt

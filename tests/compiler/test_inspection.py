@@ -39,6 +39,7 @@ def test_stablehlo_shows_what_the_tensors_need_and_runs_nothing():
         torch_pjrt.stablehlo(other, torch.ones(1))
 
 
+@pytest.mark.slow
 def test_an_export_runs_in_a_process_with_no_torch(tmp_path):
     model, ids = nn.Sequential(nn.Embedding(5, 4), nn.LayerNorm(4), nn.Linear(4, 2)).eval(), torch.tensor([[1, 4]])
     (tmp_path / "model").write_bytes(torch_pjrt.export(model, (ids,)).serialize())

@@ -37,6 +37,7 @@ def train(model, batches):
     return [loss.detach() for loss in losses]
 
 
+@pytest.mark.slow
 def test_training_in_blocks_follows_the_cpu_and_depth_compiles_nothing_more(small_blocks, state):
     sizes = []
     for layers in (12, 24):
@@ -52,6 +53,7 @@ def test_training_in_blocks_follows_the_cpu_and_depth_compiles_nothing_more(smal
     assert sizes[1] < 1.3 * sizes[0]
 
 
+@pytest.mark.slow
 def test_a_step_that_goes_on_is_joined_into_one_program_at_a_fixed_count(small_blocks, monkeypatch):
     monkeypatch.setattr(scheduling, "RUNS_BEFORE_JOINING", 2)
     start, ids, executions = deep_model(8).double(), torch.randint(9, (6,)), []
@@ -88,6 +90,7 @@ def test_a_bad_turn_of_a_loop_is_left_out_of_a_total_and_the_turns_before_it_are
     assert round(total.item(), 3) in range(40, 79, 2) and rows[21].item() == pytest.approx(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "work",
     [sum, torch.cat, torch.stack, lambda xs: torch.cat([xs[0].long(), *xs[1:-1], xs[-1].double()])],
@@ -122,6 +125,7 @@ def test_several_programs_are_in_flight_and_a_read_waits_only_for_its_own(state)
     assert sum(len(queue.flights) for queue in state.queues) == 2
 
 
+@pytest.mark.slow
 def test_cuts_and_digests_are_the_same_in_every_run():
     source = """
         import torch, torch_pjrt

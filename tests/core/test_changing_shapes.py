@@ -43,6 +43,7 @@ def test_new_shapes_are_replayed_until_they_have_recurred(auto_mode, no_padding)
     assert "replay" in [event.kind for event in report]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_platform
 def test_training_on_many_lengths_follows_the_compiled_run(auto_mode, no_padding, monkeypatch):
     start = nn.Sequential(nn.Embedding(9, 8), nn.Dropout(0.2), nn.LayerNorm(8), nn.Linear(8, 9))
@@ -72,6 +73,7 @@ def test_a_bad_index_raises_when_replayed(auto_mode, no_padding):
         table.index_select(0, late(range(6))).cpu()
 
 
+@pytest.mark.slow
 def test_generating_with_a_growing_cache(auto_mode, llama):
     prompt = torch.randint(99, (1, 5))
     expected = llama.generate(prompt, max_new_tokens=24, do_sample=False)
@@ -79,6 +81,7 @@ def test_generating_with_a_growing_cache(auto_mode, llama):
     assert torch_pjrt.metrics().compiles <= 10
 
 
+@pytest.mark.slow
 def test_generating_with_a_static_cache_compiles_the_model_at_most_three_times(llama, state):
     prompt, options = torch.randint(99, (1, 5)), {"max_new_tokens": 14, "cache_implementation": "static"}
     expected = copy.deepcopy(llama).generate(prompt, **options)

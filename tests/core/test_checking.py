@@ -38,6 +38,7 @@ def test_the_first_wrong_value_is_reported_with_its_ops_and_line(monkeypatch):
     assert (x.sin() + unrelated[0]).cpu().shape == (7,)  # with no second report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_training_with_changing_sizes_random_numbers_and_jax_is_not_reported(dtype, monkeypatch):
     compared = []
@@ -69,6 +70,7 @@ def test_rounding_explains_a_cancellation_and_a_step_but_not_a_wrong_element():
     assert [wrong.nonzero().tolist() for wrong in rounding.outliers(exact, compute)] == [[[1, 5]], [[0, 0]], [[2, 2]]]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_platform
 def test_the_variable_finds_what_an_option_of_the_users_brings_back():
     source = """

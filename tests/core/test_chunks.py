@@ -29,6 +29,7 @@ def accumulated(device, sizes):
     return model[0].weight.detach().cpu()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [[512] * 12, [512, 480, 500, 490]], ids=["equal", "unequal"])
 def test_micro_batches_take_the_memory_of_one(sizes, state, monkeypatch):
     monkeypatch.setattr("torch_pjrt._passes.overlap.is_worth_starting", lambda *_: False)
@@ -46,7 +47,8 @@ def test_a_loop_over_slices_in_a_region_shares_its_programs(state):
         return torch.cat([(part @ points.t()).softmax(1) @ points for part in points.split(256)])
 
     points = torch.randn(4096, 4)
-    torch.testing.assert_close(torch_pjrt.compile(nearest)(points.to("xla")).cpu(), nearest(points))
+    exact = nearest(points.double()).float()  # on some processors, the CPU's float32 is the further from it
+    torch.testing.assert_close(torch_pjrt.compile(nearest)(points.to("xla")).cpu(), exact)
     assert most_temporary(state) < 4 * 4 * MB and torch_pjrt.metrics().compiles <= 5
 
 

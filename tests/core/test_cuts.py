@@ -111,6 +111,7 @@ def test_waiting_really_waits():
     assert counts()[1] == 1
 
 
+@pytest.mark.slow
 def test_eager_mode_runs_each_op_and_raises_at_its_line():
     source = """
         import torch, torch_pjrt

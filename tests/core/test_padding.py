@@ -75,12 +75,14 @@ def test_training_on_many_lengths():
     check(training(text_model(), text_loss), **CLOSE)
 
 
+@pytest.mark.slow
 def test_height_and_width_vary_apart():
     model = nn.Sequential(nn.Conv2d(2, 3, 3, 2, 1), nn.BatchNorm2d(3), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1))
     step = training(model, lambda model, device, size: model(torch.randn(2, 2, *size).to(device)).square().sum())
     check(step, [(30, 22), (21, 41), (38, 17), (25, 29), (17, 18), (33, 40), (26, 26)], **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
 def test_a_recurrent_layer_takes_only_the_true_steps(layer):
     def loss_of(model, device, length):
@@ -99,6 +101,7 @@ def test_sizes_that_depend_on_values():
     check(step)
 
 
+@pytest.mark.slow
 def test_ops_that_run_by_their_decompositions():
     model = nn.Sequential(nn.Linear(3, 3), nn.Hardswish(inplace=True), nn.PReLU(), nn.Mish())
     step = training(model, lambda model, device, length: model(torch.randn(length, 3).to(device)).nansum())
@@ -145,6 +148,7 @@ def test_pictures_are_resized(mode, target, dtype):
     check(step, **CLOSE)
 
 
+@pytest.mark.slow
 def test_experts_take_groups_of_any_size():
     def step(device, rows):
         a, b = (torch.randn(shape).to(device).requires_grad_() for shape in [(4 * rows, 8), (3, 8, 4)])
@@ -156,16 +160,19 @@ def test_experts_take_groups_of_any_size():
     check(step, **CLOSE)
 
 
+@pytest.mark.slow
 def test_a_region():
     check(training(text_model(), text_loss, torch_pjrt.compile), **CLOSE)
 
 
+@pytest.mark.slow
 def test_torch_compile_with_dynamic_shapes():
     torch._dynamo.reset()
     model = nn.Sequential(nn.Embedding(9, 16), nn.LayerNorm(16), nn.Linear(16, 9))
     check(training(model, text_loss, lambda model: torch.compile(model, backend="pjrt", dynamic=True)), **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_platform
 def test_a_sharded_step_whose_varying_axis_is_not_split():
     mesh = spmd.Mesh((2, 2), ("data", "model"))
@@ -212,6 +219,7 @@ def test_shapes_that_each_last_are_never_padded():
     assert (torch_pjrt.metrics().compiles, torch_pjrt.metrics().padded_runs) == (4, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"use_cache": False}], ids=str)
 def test_generating(options):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 50}
@@ -224,6 +232,7 @@ def test_generating(options):
     check(step, [9, 12, 7, 11, 8, 10], settled_after=4)
 
 
+@pytest.mark.slow
 def test_random_numbers_are_those_of_the_exact_program(monkeypatch):
     def draws():
         torch.manual_seed(3)
@@ -267,6 +276,7 @@ def test_a_size_that_keeps_coming_back_earns_its_exact_program():
     assert (torch_pjrt.metrics().compiles, torch_pjrt.metrics().padded_runs) == (0, 1)
 
 
+@pytest.mark.slow
 def test_auto_mode_sees_the_range_of_a_size_before_it_compiles(auto_mode):
     step, sizes = training(text_model(), text_loss), [20, 9, 33, 14, 41, 27, 6, 38, 17, 30, 11, 36, 23, 8]
     for size in sizes[:6]:

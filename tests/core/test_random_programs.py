@@ -95,6 +95,7 @@ def run(seed, device):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_compiled(seed):
     assert run(seed, "xla") == run(seed, "cpu")
@@ -108,6 +109,7 @@ def test_replayed(seed, auto_mode, state):
     assert torch_pjrt.metrics().replays
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(300, 308))
 def test_with_every_size_padded(seed, state, monkeypatch):
     forced_padding.install(monkeypatch.setattr)
@@ -137,6 +139,7 @@ STEPS_FOR_ANY_SIZE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_with_sizes_that_change(seed, state, monkeypatch):
     monkeypatch.setattr(values, "blank", forced_padding.poisoned)
@@ -167,11 +170,13 @@ def random_blocks(state, monkeypatch):
     monkeypatch.setattr(blocks, "into_blocks", into_blocks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(200, 212))
 def test_in_blocks(seed, random_blocks):
     assert run(seed, "xla") == run(seed, "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_blocks", [False, True])
 @pytest.mark.parametrize("seed", range(10))
 def test_a_failure_loses_no_old_tensor_and_never_reaches_a_value(seed, in_blocks, request):

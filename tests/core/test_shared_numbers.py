@@ -36,6 +36,7 @@ def test_numbers_that_part_cost_one_compile(scale):
     assert torch_pjrt.metrics().compiles == 2
 
 
+@pytest.mark.slow
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from([one_by_one, torch._foreach_mul]), st.sampled_from([0.0, -0.0, math.nan]), st.integers(0, 3))
 def test_shared_numbers_are_compared_bit_for_bit(scale, first, place):

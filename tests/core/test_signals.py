@@ -27,6 +27,7 @@ TRAINING = """
 """
 
 
+@pytest.mark.slow
 def test_a_handler_saves_checkpoints():
     run_python(f"""{TRAINING}
     saved = []

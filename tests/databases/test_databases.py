@@ -1,4 +1,4 @@
-"""A slice of each database, which changes with the commit. `python tests/databases` runs every job."""
+"""A slice of each database, which TEST_SEED picks. `python tests/databases` runs every job."""
 
 import subprocess
 import sys
@@ -10,6 +10,7 @@ from databases.comparison import Job, check
 from support import SEED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("database", "count"), [("modules", 30), ("optimizers", 15)])
 def test_slice(database, count):
     arguments = f"--only {database} --count {count} --seed {SEED}"

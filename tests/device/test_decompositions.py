@@ -1,5 +1,6 @@
 """An op with no lowering runs in XLA through torch's own decomposition."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_matches_cpu, run_python
@@ -20,6 +21,7 @@ def test_each_form_is_one_node_with_the_cpus_values():
     assert len(recorder.tape_for(0)) == 1
 
 
+@pytest.mark.slow
 def test_an_op_that_a_later_torch_adds():
     run_python("""
         import torch, torch_pjrt

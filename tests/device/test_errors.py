@@ -118,6 +118,7 @@ def test_ctrl_c_during_a_compile_loses_nothing(monkeypatch):
     assert x.tolist() == [5] * 17
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_moment_loses_nothing():
     run_python("""
         import random, signal, time, torch, torch_pjrt

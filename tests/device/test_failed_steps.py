@@ -62,6 +62,7 @@ def assert_same_states(*arguments, **options):
     torch.testing.assert_close(found, wanted, check_device=False, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_bad_batch_is_as_if_skipped(name):
     assert_same_states(OPTIMIZERS[name], [99, 1, 2, 99, 1], closure=name in ("LBFGS", "NAdam"))
@@ -128,6 +129,7 @@ def make_step():
     return step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ["free", "total"])
 def test_a_batch_that_does_not_fit_can_be_retried_smaller(limit, monkeypatch, state):
     def losses(tries_large):
@@ -149,6 +151,7 @@ def test_a_batch_that_does_not_fit_can_be_retried_smaller(limit, monkeypatch, st
     assert compiles[2] == compiles[1]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_platform
 def test_the_limit_of_the_process_is_found_before_the_launch():
     run_python("""

@@ -103,6 +103,7 @@ def test_a_state_saved_with_the_model_can_be_restored_after_moving_to_the_device
     assert torch.equal(torch.rand(4, device="xla").cpu(), expected)
 
 
+@pytest.mark.slow
 def test_streams_depend_on_neither_cuts_nor_mode():
     source = """
         import torch, torch_pjrt

@@ -209,6 +209,7 @@ def test_a_region_is_not_cut_to_look_at_an_index():
     assert sorted(found.tolist()) == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_compiled", [False, True], ids=["plain", "compiled"])
 def test_a_llamas_steady_step_has_no_check(is_compiled, state):
     from transformers import LlamaConfig, LlamaForCausalLM

@@ -20,6 +20,7 @@ LARGE = (1 << 22) + 8
 N = 1 << 20  # no machine has room for its square
 
 
+@pytest.mark.slow
 def test_plans_match_the_cpus_on_a_slice_of_opinfo():
     options = ["--every", "8", "--shard", str(SEED % 8)]
     command = [sys.executable, str(Path(__file__).with_name("compare_plans.py")), *options]

@@ -65,6 +65,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ENDINGS)
 def test_an_error_that_nothing_raised_fails_the_process(name):
     start = "import atexit, multiprocessing, sys, threading, torch, torch_pjrt; atexit.register(print, 'bye'); "
@@ -72,6 +73,7 @@ def test_an_error_that_nothing_raised_fails_the_process(name):
     assert ended.returncode == 1 and "index 7 is out of bounds" in ended.stderr and "bye" in ended.stdout
 
 
+@pytest.mark.slow
 def test_an_error_that_was_caught_and_a_check_that_passes_do_not():
     run_python(f"""
         import contextlib, torch, torch_pjrt

@@ -61,6 +61,7 @@ def test_checkpointing_lowers_the_peak(in_region, reentrant):
     assert peak(lambda block, x: checkpoint(block, x, use_reentrant=reentrant)) < peak(lambda block, x: block(x)) / 2
 
 
+@pytest.mark.slow
 def test_checkpointing_lowers_the_peak_under_torch_compile():
     blocks = [nn.Sequential(nn.Linear(32, 512), nn.Tanh(), nn.Linear(512, 32)).to("xla") for _ in range(12)]
     x = torch.randn(2048, 32).to("xla").requires_grad_()

@@ -1,5 +1,6 @@
 """Import, fork and exit."""
 
+import pytest
 from support import run_python
 
 
@@ -19,6 +20,7 @@ def test_import_is_light_and_leaves_other_code_alone():
     """)
 
 
+@pytest.mark.slow
 def test_import_after_a_backward_pass_on_the_cpu():
     run_python("""
         import torch
@@ -30,6 +32,7 @@ def test_import_after_a_backward_pass_on_the_cpu():
     """)
 
 
+@pytest.mark.slow
 def test_a_forked_child_raises_and_exit_is_clean_with_work_pending():
     done = run_python("""
         import os, warnings, torch, torch_pjrt
@@ -51,6 +54,7 @@ def test_a_forked_child_raises_and_exit_is_clean_with_work_pending():
     assert (done.stdout.split(), done.stderr) == (["True"] * 4, "")
 
 
+@pytest.mark.slow
 def test_exit_is_clean_during_a_compile():
     done = run_python(
         """
@@ -73,6 +77,7 @@ def test_exit_is_clean_during_a_compile():
     assert (done.returncode, done.stderr) == (3, "")
 
 
+@pytest.mark.slow
 def test_bad_settings_are_named():
     assert "TORCH_PJRT_MODE must be" in run_python("import torch_pjrt", check=False, TORCH_PJRT_MODE="fast").stderr
     done = run_python("import torch, torch_pjrt; torch.ones(1, device='xla')", check=False, JAX_PLATFORMS="nothing")

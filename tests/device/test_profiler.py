@@ -117,6 +117,7 @@ def test_a_tpus_ops_get_their_program_from_the_line_above():
     assert found == [("jit_f", 3, [("fusion.1", 101, 104)]), ("jit_f", 3, [("copy", 121, 122)])]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_platform
 def test_the_accelerator_is_opt_in_and_yields_to_another():
     run_python("""

@@ -79,6 +79,7 @@ def operations(s, d):
     yield torch.sparse_coo_tensor(s._indices(), s._values(), check_invariants=True)
 
 
+@pytest.mark.slow
 def test_operations_match_the_cpu():
     sparse, dense = torch.sparse_coo_tensor([[2, 0, 2], [1, 3, 1]], torch.randn(3, 2), (3, 4, 2)), torch.randn(3, 4, 2)
     for found, expected in zip(operations(sparse.to("xla"), dense.to("xla")), operations(sparse, dense), strict=True):

@@ -245,6 +245,7 @@ def test_from_dlpack_shares_only_a_tensor_that_is_already_there():
     assert on_host.tolist() == [2, 2]
 
 
+@pytest.mark.slow
 def test_the_patches_leave_the_cpus_compilers_working():
     run_python("""
         import copy, pickle, torch

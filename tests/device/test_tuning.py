@@ -22,6 +22,7 @@ PAGES_FAULTED_BY_A_RUN = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_platform
 def test_a_large_temporary_buffer_is_kept_between_runs():
     kept, returned = (int(run_python(PAGES_FAULTED_BY_A_RUN, TORCH_PJRT_MALLOC=s).stdout) for s in ("on", "off"))
@@ -44,6 +45,7 @@ def test_a_launch_that_raises_keeps_its_exception():
     assert tuning.on_this_thread(lambda: 3) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_platform
 def test_copies_to_and_from_the_device_start_no_openmp_team():
     source = """

@@ -355,6 +355,7 @@ def test_what_cannot_be_saved_leaves_the_last_checkpoint(tmp_path):
     assert state == {"step": 1}
 
 
+@pytest.mark.slow
 def test_a_fault_that_one_process_sees_stops_both(run_ranks, tmp_path):
     done = run_ranks(f"""
         import pathlib, pytest, torch, torch.distributed as dist

@@ -29,11 +29,13 @@ def test_no_collective_takes_64_bit_integers(collective, option):
     assert set(re.findall(r"(\w+)\[", " ".join(results))) == {"u32"}
 
 
+@pytest.mark.slow
 def test_the_kinds_of_parallelism_that_torch_has(run_ranks, tmp_path):
     source = Path(__file__).with_name("parallelism_on_each_rank.py").read_text()
     assert all("checked" in rank.stdout for rank in run_ranks(source, size=4, FOLDER=str(tmp_path)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fate", "message"),
     [
@@ -67,6 +69,7 @@ def test_a_rank_that_drops_out_fails_the_other(run_ranks, fate, message):
     assert "survived" not in survivor.stdout
 
 
+@pytest.mark.slow
 def test_a_mesh_over_processes(run_ranks):
     run_ranks(
         """
@@ -102,6 +105,7 @@ def test_a_mesh_over_processes(run_ranks):
     )
 
 
+@pytest.mark.slow
 def test_other_backends_are_chosen_as_before_and_a_late_start_is_explained():
     run_python(
         """

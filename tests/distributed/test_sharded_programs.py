@@ -36,6 +36,7 @@ def mesh():
     return spmd.Mesh((2, 2), ("x", "y"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch_pjrt has compiled the same ops")
 @settings(max_examples=20, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.sampled_from(list(STEPS)), st.sampled_from(SPECS)), min_size=2, max_size=5), st.data())

@@ -36,6 +36,7 @@ def test_ranks_that_see_the_same_gpus_take_one_each(monkeypatch, ranks, expected
     assert [choice(rank, *seen) for rank, seen in enumerate(ranks)] == expected
 
 
+@pytest.mark.slow
 def test_ranks_on_the_same_cores_share_them(run_ranks):
     run_ranks(
         """
@@ -48,6 +49,7 @@ def test_ranks_on_the_same_cores_share_them(run_ranks):
     )
 
 
+@pytest.mark.slow
 def test_under_srun_a_rank_sets_its_device_before_and_after_the_group_starts(run_ranks):
     run_ranks(
         """

@@ -71,6 +71,7 @@ def bytes_by_device():
     return held
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "share"), [("data", 1), ("fsdp", 0.25), ("tensor", 0.315)])
 def test_four_devices(example, expected, capsys, strategy, share):
     before = bytes_by_device()
@@ -82,16 +83,19 @@ def test_four_devices(example, expected, capsys, strategy, share):
     assert [held[device] / with_adam_state for device in range(4)] == pytest.approx([share] * 4, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_manuals_first_program(run_ranks):
     page = (EXAMPLES.parents[1] / "docs" / "distributed.md").read_text()
     source = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     assert all("torch.Size([16, 16])" in rank.stdout for rank in run_ranks(source, 4))
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel(torchrun, expected):
     assert_follows(reports(torchrun(EXAMPLES / "train_ddp.py", "--steps", STEPS)), expected)
 
 
+@pytest.mark.slow
 def test_both_kinds_of_sharding_on_four_processes_resume_on_two(run_ranks, expected, tmp_path):
     def run(size, steps):
         source = f"""
@@ -106,6 +110,7 @@ def test_both_kinds_of_sharding_on_four_processes_resume_on_two(run_ranks, expec
     assert_follows(run(2, STEPS), expected, first=5)
 
 
+@pytest.mark.slow
 def test_trainer_and_accelerate_on_two_processes(run_ranks, tmp_path):
     source = f"import sys; sys.path.insert(0, {str(EXAMPLES)!r})\n"
     source += Path(__file__).with_name("libraries_on_each_rank.py").read_text()
@@ -114,6 +119,7 @@ def test_trainer_and_accelerate_on_two_processes(run_ranks, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_mesh_of_two_processes_resumes_after_a_rank_is_killed(torchrun, expected, tmp_path):
     script = tmp_path / "dies_while_saving.py"
     script.write_text(

@@ -53,6 +53,7 @@ def test_ordinary_custom_ops(device_types, fallbacks):
     assert result.is_xla and sum(torch_pjrt.metrics().fallbacks.values()) == fallbacks
 
 
+@pytest.mark.slow
 def test_an_extension_with_only_a_cpu_kernel_takes_the_counted_fallback(tmp_path):
     source, built = tmp_path / "extension.cpp", tmp_path / "extension.so"
     source.write_text("""
@@ -74,6 +75,7 @@ def test_an_extension_with_only_a_cpu_kernel_takes_the_counted_fallback(tmp_path
     assert torch_pjrt.metrics().fallbacks == {"test_extension::count_up": 1}
 
 
+@pytest.mark.slow
 def test_opcheck_passes_correct_ops():
     @torch_pjrt.jax_op("test_custom::row_norms")
     def row_norms(x: Array) -> Array:

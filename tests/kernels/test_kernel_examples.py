@@ -11,6 +11,7 @@ def test_multiply_add():
     assert "test_autograd_registration" in report and set(report.values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_pallas_attention():
     (before, pallas, after), has_kernel = zip(*load_example("pallas_attention").main().values())

@@ -305,6 +305,7 @@ def test_listing(capsys):
     assert "disabled dispatch_keys: CPU" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_platform
 def test_registering_starts_no_device_and_replays_keep_to_the_right_kernels():
     run_python(
@@ -324,3 +325,15 @@ def test_registering_starts_no_device_and_replays_keep_to_the_right_kernels():
         """,
         TORCH_PJRT_MODE="auto",
     )
+
+
+def test_the_devices_own_composite_compiles_under_an_override_that_declines_and_after_it():
+    def assert_compiles():
+        compiled = torch.compile(lambda x: F.scaled_dot_product_attention(x, x, x), backend="pjrt", fullgraph=True)
+        torch.testing.assert_close(compiled(x.to("xla")).cpu(), F.scaled_dot_product_attention(x, x, x))
+
+    x = torch.randn(1, 2, 5, 4)
+    register(lambda *_, **__: NotImplemented, op="scaled_dot_product_attention")
+    assert_compiles()
+    deregister_op_overrides(disable_dsl_names="mine")
+    assert_compiles()

@@ -74,6 +74,7 @@ def test_grouped_attention_with_an_additive_mask():
     check(lambda *x: F.scaled_dot_product_attention(*x, mask.to(x[0].device), enable_gqa=True), *qkv(5, 7, key_heads=1))
 
 
+@pytest.mark.slow
 def test_attention_in_bfloat16():
     check(F.scaled_dot_product_attention, *qkv(5, 7, dtype=torch.bfloat16), rtol=2e-2, atol=2e-2)
 
@@ -103,6 +104,7 @@ def test_rms_norm_leaves_errors_to_torch():
         F.rms_norm(torch.ones(2, 3, device="xla"), [2])
 
 
+@pytest.mark.slow
 def test_both_under_torch_compile():
     def block(query, key, value):
         return F.rms_norm(F.scaled_dot_product_attention(query, key, value, is_causal=True), [5])

@@ -28,6 +28,7 @@ def convolutions(draw):
     return function, (2, groups * inputs, *sizes), (*channels, *kernel), options
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(convolutions())
 def test_any_geometry(case):

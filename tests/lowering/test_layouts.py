@@ -109,6 +109,7 @@ def test_each_rule_with_the_channels_last(programs):
     assert "torch_pjrt_library_call" in programs[-1]
 
 
+@pytest.mark.slow
 def test_padded_rows_are_neither_transposed_nor_gathered(programs):
     def gradients(model, x):
         by_length = model[0](x.transpose(0, 1).contiguous()).tanh()

@@ -154,6 +154,7 @@ def test_the_choice_of_a_products_form(monkeypatch):
         assert choices.for_product(F32, 4, 64, 64, 64) == batched
 
 
+@pytest.mark.slow
 def test_onednn_held_to_avx2_runs_them_even_after_a_process_that_had_more(tmp_path):
     source = """
         import torch, torch_pjrt
@@ -231,6 +232,7 @@ def test_a_padded_product_takes_its_true_sizes(function, shapes, form, width, ke
     assert ("product_of_any_size" in kernels) == (form != "portable")
 
 
+@pytest.mark.slow
 def test_a_new_process_loads_such_a_program_starts_no_openmp_team_and_can_fork(tmp_path):
     source = """
         import os, torch, torch_pjrt

@@ -130,6 +130,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_changing_numbers_give_the_right_values_from_two_programs(name):
     call, numbers = CALLS[name]
@@ -140,6 +141,7 @@ def test_changing_numbers_give_the_right_values_from_two_programs(name):
     assert torch_pjrt.metrics().compiles <= 2 + (name == "fake_quantize")  # its backward pass waits for its check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_random_ranges_change_without_compiling(dtype):
     x = torch.full([4000], -1, dtype=dtype).to("xla")

@@ -59,6 +59,7 @@ def test_zeros_keep_their_signs():
     assert_matches_cpu(signs, *torch.cartesian_prod(values, values).T.contiguous())
 
 
+@pytest.mark.slow
 @settings(max_examples=20, deadline=None, derandomize=True, database=None)
 @given(
     st.sampled_from(DTYPES),

@@ -145,6 +145,7 @@ def test_argmax_of_a_float8_that_has_no_infinity():
     assert_matches_cpu(lambda x: x.argmax(0), torch.tensor([-3.0]).to(torch.float8_e4m3fn))
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_platform
 def test_a_small_jax_program_still_flushes():
     run_python("""

@@ -7,10 +7,15 @@ from opinfo import suite
 from support import SEED
 
 # One job in so many.
-SLICES = {"small": (47, None), "planned as if large": (97, "as_if_large"), "padded": (113, "padded")}
+SLICES = {
+    "quick": (211, None),
+    "small": (47, None),
+    "planned as if large": (97, "as_if_large"),
+    "padded": (113, "padded"),
+}
 
 
-@pytest.mark.parametrize("name", SLICES)
+@pytest.mark.parametrize("name", [pytest.param(each, marks=[pytest.mark.slow] * (each != "quick")) for each in SLICES])
 def test_slice(name, capsys):
     (every, option), seed = SLICES[name], SEED
     # The seed picks jobs and never samples, so that no slice can fail while the whole sweep passes.

@@ -33,6 +33,7 @@ def quick_compiler(tmp_path):
     return script(tmp_path / "cxx", body)
 
 
+@pytest.mark.slow
 def test_eight_processes_share_one_build(empty_cache, quick_compiler, tmp_path):
     source = "import torch, torch_pjrt; assert torch.xla.is_available()"
     with ThreadPoolExecutor(8) as pool:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from torch_pjrt._device import dispatch
+from torch_pjrt._device import composites, dispatch
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._graph import operators
 from torch_pjrt._graph.operators import Operator
@@ -50,6 +50,8 @@ def route(op_symbol: str, dispatch_key: str, chain: Sequence[Override]) -> None:
     router.chain = list(chain)
     if not chain:
         _routers.pop((op_symbol, dispatch_key)).library._destroy()
+        if dispatch_key == "XLA":
+            composites.restore(router.operator.overload)
     router.operator.overload._dispatch_cache.clear()
     if router.is_composite and "torch._dynamo" in sys.modules:
         torch._dynamo.reset_code_caches()  # a composite op's kernel is traced into the graphs that use it
@@ -113,6 +115,8 @@ def _built_in(operator: Operator, key: str) -> Callable[..., Any]:
     def missing(*args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"Every override of {operator.name} declined, and it has no kernel for {key}.")
 
+    if key.endswith("XLA") and (ours := composites.kernels.get(operator.overload)):
+        return lambda _keys, /, *args, **kwargs: ours(*args, **kwargs)
     try:
         return torch.library.get_kernel(operator.overload, key).call_boxed
     except RuntimeError:

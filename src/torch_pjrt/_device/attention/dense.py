@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_pjrt._device import composites
 from torch_pjrt._device.attention import fused
 from torch_pjrt._device.attention.in_torch import Call
-from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._runtime import client
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -24,7 +24,6 @@ _IS_ENABLED = {
     _BACKENDS.CUDNN_ATTENTION.value: torch._C._get_cudnn_sdp_enabled,
     _BACKENDS.OVERRIDEABLE.value: torch._C._get_overrideable_sdp_enabled,
 }
-_library = torch.library.Library("aten", "IMPL")
 
 
 def _prefers_math() -> bool:
@@ -126,5 +125,4 @@ def _in_four_dimensions(
 
 
 def connect() -> None:
-    for key in ("AutogradXLA", "XLA"):
-        _library.impl(_ATTENTION, hidden_from_dynamo(_attention), key)
+    composites.replace(_ATTENTION, _attention)

@@ -3,16 +3,12 @@
 Programs rely on these layouts to stay in channels_last. XLA folds the extra copy away.
 """
 
-import functools
-import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_pjrt._device.dynamo import hidden_from_dynamo
-
-_library = torch.library.Library("aten", "IMPL")
+from torch_pjrt._device import composites
 
 
 def _channels_like(x: Tensor, result: Tensor) -> Tensor:
@@ -26,6 +22,5 @@ def _kernel(overload: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return result if result.is_nested else _channels_like(x, result)
 
 
-for _name, _key in itertools.product(["group_norm", "native_channel_shuffle"], ["AutogradXLA", "XLA"]):
-    _overload = getattr(torch.ops.aten, _name).default
-    _library.impl(_overload, functools.partial(hidden_from_dynamo(_kernel), _overload), _key)
+for _overload in (torch.ops.aten.group_norm.default, torch.ops.aten.native_channel_shuffle.default):
+    composites.replace(_overload, _kernel, _overload)

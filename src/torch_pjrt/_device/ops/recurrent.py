@@ -15,7 +15,7 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._device import composites
 from torch_pjrt._device.functions import ArrayFunction
 from torch_pjrt._graph.views import View
 from torch_pjrt._lowering.context import Context
@@ -24,7 +24,6 @@ from torch_pjrt._lowering.training import recurrence
 from torch_pjrt._lowering.training.recurrence import CELLS
 
 _WEIGHTS = ("w_ih", "w_hh", "b_ih", "b_hh", "w_hr")  # in torch's order
-_library = torch.library.Library("aten", "IMPL")
 
 
 @dataclass(frozen=True)
@@ -226,7 +225,5 @@ def _packed(kind: str, data: Tensor, batch_sizes: Tensor, *rest: Any) -> tuple[T
 
 
 def connect() -> None:
-    for kind, (overload, kernel), key in itertools.product(
-        CELLS, [("input", _padded), ("data", _packed)], ["AutogradXLA", "XLA"]
-    ):
-        _library.impl(f"{kind}.{overload}", functools.partial(hidden_from_dynamo(kernel), kind), key)
+    for kind, (overload, kernel) in itertools.product(CELLS, [("input", _padded), ("data", _packed)]):
+        composites.replace(getattr(getattr(torch.ops.aten, kind), overload), kernel, kind)
