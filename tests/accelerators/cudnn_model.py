@@ -21,9 +21,8 @@ def _for_each_query_head(x, query):
 
 def _is_padding(key, key_lengths, mask_type):
     """As (batch, keys)."""
-    return jnp.arange(key.shape[1]) >= (
-        key_lengths[:, None] if "PADDING" in mask_type.name else np.full((1, 1), np.inf)
-    )
+    lengths = key_lengths[:, None] if "PADDING" in mask_type.name else np.full((1, 1), key.shape[1])
+    return jnp.arange(key.shape[1]) >= lengths
 
 
 def _scores(query, key, bias, key_lengths, *, scale, mask_type, variadic_args, layout, dropout_rate, **_):
