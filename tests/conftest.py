@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import os
 import random
@@ -15,6 +16,7 @@ from support import ON_CPU_PLATFORM
 
 import torch_pjrt
 from torch_pjrt._execute.state import DeviceState, _states, state_of
+from torch_pjrt._runtime import client
 
 gc.set_threshold(100_000)  # by default, collections take a sixth of the time of importing and tracing
 
@@ -57,6 +59,18 @@ def own_plans():
     forget()
     yield
     forget()
+
+
+@pytest.fixture
+def change_platform(monkeypatch, own_plans):
+    """Gives the platform other fields, for one test."""
+
+    def change(**fields):
+        changed = dataclasses.replace(client.platform(), **fields)
+        monkeypatch.setattr(client, "platform", lambda: changed)
+
+    torch.xla.device_count()  # the device starts on its real platform
+    return change
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ LAYERS = [
     {"_shim", "_runtime"},
     {"_lowering"},
     {"_padding"},
+    {"_platforms"},
     {"_graph"},
     {"_passes"},
     {"_execute"},
@@ -46,17 +48,39 @@ def test_a_folder_imports_only_from_those_below(folder):
     assert not upward
 
 
+MODULES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+}
+CORE = {name: path for name, path in MODULES.items() if not name.startswith("torch_pjrt._platforms")}
+
+
+def imported_modules(path):
+    """Imports inside functions count too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (name if (name := f"{node.module}.{a.name}") in MODULES else node.module for a in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
 def test_no_module_imports_one_that_imports_it():
-    """Imports inside functions are left out: they only put off loading JAX."""
-    names = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in ROOT.rglob("*.py")}
-    names = {name.removesuffix(".__init__"): path for name, path in names.items()}
+    graph = {name: set(imported_modules(path)) & MODULES.keys() - {name} for name, path in MODULES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
-    def imported(path):
-        statements = [
-            s for top in ast.parse(path.read_text()).body for s in (top.body if type(top) is ast.If else [top])
-        ]
-        for node in (statement for statement in statements if isinstance(statement, ast.ImportFrom)):
-            yield from (name if (name := f"{node.module}.{a.name}") in names else node.module for a in node.names)
 
-    graph = {name: set(imported(path)) & names.keys() - {name} for name, path in names.items()}
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(names)
+def test_the_core_imports_no_platform():
+    imports = {(name, other) for name, path in CORE.items() for other in imported_modules(path)}
+    assert not {(name, other) for name, other in imports if other.startswith("torch_pjrt._platforms.")}
+
+
+def comparisons_of_platforms(source):
+    for node in ast.walk(ast.parse(source)):
+        text = ast.unparse(node) if isinstance(node, ast.Compare | ast.Match | ast.Subscript) else ""
+        if re.search("platform|default_backend", text) and re.search("'(cpu|gpu|cuda|tpu)'", text, re.IGNORECASE):
+            yield text
+
+
+def test_the_core_compares_no_platforms_name():
+    assert len(list(comparisons_of_platforms('device.platform == "gpu" or platform().name in ("CPU", "TPU")'))) == 2
+    assert not [(name, each) for name, path in CORE.items() for each in comparisons_of_platforms(path.read_text())]

@@ -5,6 +5,7 @@ import typing as _typing
 
 import torch as _torch
 
+from torch_pjrt import _platforms
 from torch_pjrt._compat import libraries as _libraries
 from torch_pjrt._compiler import registration as _compile_registration
 from torch_pjrt._compiler.explanations import explain
@@ -57,6 +58,7 @@ __all__ = [
     "use_as_accelerator",
 ]
 
+_platforms.register()
 _install.install()
 _compile_registration.install()
 _distributed_registration.install()

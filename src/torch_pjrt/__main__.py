@@ -37,10 +37,10 @@ def _describe_devices() -> None:
     count = torch.xla.device_count()
     from torch_pjrt._runtime import client
 
-    print("platform:", client.platform())
+    print("platform:", client.devices()[0].platform)
     for index in range(count):
         print(f"xla:{index}: {torch.xla.get_device_name(index)}")
-    if client.platform() == "cpu" and not os.environ.get("JAX_PLATFORMS"):
+    if client.platform().is_host and not os.environ.get("JAX_PLATFORMS"):
         print("JAX found no accelerator. For one, install this package with its extra [cuda] or [tpu].")
 
 

@@ -21,18 +21,21 @@ _HALVES = (torch.bfloat16, torch.float16)
 def _assert_served(by_kernel):
     """Of the programs since the last call."""
     text = "".join(program.stablehlo for program in stand_in.built)
-    compiled = [hlo.Module(each.on_target) for each in stand_in.built if each.on_target and client.platform() == "gpu"]
+    compiled = [
+        hlo.Module(each.on_target) for each in stand_in.built if each.on_target and client.platform().name == "CUDA"
+    ]
     assert bool(re.search("tpu_custom_call|__cudnn|CustomSPMDPartitioning", text)) == by_kernel
     if compiled:
         assert not (waits := [str(each) for module in compiled for each in module.waits()]), waits
         calls = [each.target for module in compiled for each in module.attention_calls()]
-        assert ["Backward" in name for name in calls] == [False, True] * by_kernel, calls
+        assert ["Backward" in name for name in calls] == [False, True] * (len(calls) // 2), calls
+        assert bool(calls) == by_kernel
     stand_in.built.clear()
     return compiled
 
 
 def _has_kernel(dtype, is_masked=False):
-    return dtype in _HALVES if client.platform() == "gpu" else dtype == torch.bfloat16 and not is_masked
+    return dtype in _HALVES if client.platform().name == "CUDA" else dtype == torch.bfloat16 and not is_masked
 
 
 def _attend(mask=None, **options):
@@ -105,7 +108,7 @@ def changing_lengths():
     assert torch_pjrt.metrics().padded_runs
     del stand_in.built[:-1]
     text = stand_in.built[0].stablehlo
-    assert client.platform() != "gpu" or ("PADDING" in text and "Bias" not in text)
+    assert client.platform().name != "CUDA" or ("PADDING" in text and "Bias" not in text)
     _assert_served(_has_kernel(torch.bfloat16, True))
 
 
@@ -125,7 +128,7 @@ def on_a_mesh():
             return _attend(mask, is_causal=mask is None)(*operands)
 
         with_gradients(attend, _shapes(128, heads=(2 * wide, key_heads)), torch.bfloat16)
-        for module in _assert_served(client.platform() == "gpu"):
+        for module in _assert_served(client.platform().name == "CUDA"):
             heads = 2 if spec[1] else 2 * wide
             calls = [call.type for call in module.attention_calls()]
             assert all(each.startswith(f"(bf16[1,{heads},128,64]") for each in calls), (spec, calls)

@@ -11,7 +11,7 @@ _SMALLEST_THAT_MATTERS = 4096  # elements
 
 
 def _modules():
-    is_compiled = client.platform() == "gpu" and stand_in.built[0].on_target is not None
+    is_compiled = client.platform().name == "CUDA" and stand_in.built[0].on_target is not None
     return [hlo.Module(each.on_target) for each in stand_in.built] if is_compiled else []
 
 

@@ -11,7 +11,7 @@ from accelerators import stand_in
 from support import assert_matches_cpu
 
 import torch_pjrt
-from torch_pjrt._lowering import tpu_limits
+from torch_pjrt._platforms.tpu import limits as tpu_limits
 from torch_pjrt._runtime import client
 
 
@@ -27,7 +27,7 @@ def _wide_work(types="f64"):
 def _assert_falls_back_on_tpus(function, *arguments):
     torch_pjrt.reset_metrics()
     assert_matches_cpu(function, *arguments, native=False)
-    assert bool(torch_pjrt.metrics().fallbacks) == (client.platform() == "tpu"), function
+    assert bool(torch_pjrt.metrics().fallbacks) == (client.platform().name == "TPU"), function
     stand_in.refused.clear()
     torch_pjrt.reset_metrics()
 
@@ -119,7 +119,7 @@ def views_as_other_widths_keep_their_bytes():
     data = torch.randint(256, (48,), dtype=torch.uint8)
     views = [data.view(dtype) for dtype in dtypes]
     assert_matches_cpu(lambda xs: [(x + 0).view(dtype) + 0 for x in xs for dtype in dtypes], views)
-    if client.platform() == "tpu":
+    if client.platform().name == "TPU":
         assert not re.search(r"tensor<\d+x\d+x", _last_program())
     assert_matches_cpu(lambda x: flip_a_byte(x * 2), torch.randn(6), rtol=0, atol=0)
     assert_matches_cpu(lambda x: (x + 0)[:4].view(torch.int32) + 0, data[:7].clone())
@@ -128,7 +128,7 @@ def views_as_other_widths_keep_their_bytes():
 def binomial_keeps_its_moments():
     counts, chances = torch.tensor([[5, 0.3], [2000, 0.8], [1e6, 0.5], [1e8, 2e-6], [1e6, 1 - 2**-13], [0, 0.5]]).t()
     draws = torch.binomial(*(x.to("xla").expand(20_000, -1) for x in (counts, chances))).cpu().double()
-    assert client.platform() != "tpu" or not _wide_work()
+    assert client.platform().name != "TPU" or not _wide_work()
     mean, variance = counts.double() * chances, counts.double() * chances * (1 - chances)
     assert ((draws.mean(0) - mean).abs() <= 5 * (variance / len(draws)).sqrt()).all()
     torch.testing.assert_close(draws.var(0), variance, rtol=0.05, atol=0)
@@ -144,7 +144,7 @@ def the_cost_of_full_precision_is_noted_once():
         for rows in (1025, 1026):
             torch.ones(rows, 3, device="xla") @ torch.ones(3, 1024, device="xla")
     assert ["set_float32_matmul_precision" in str(each.message) for each in caught] == [True] * (
-        client.platform() == "tpu"
+        client.platform().name == "TPU"
     )
 
 

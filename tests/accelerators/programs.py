@@ -78,7 +78,7 @@ def pallas_kernels(dtype):
         overrides.deregister_op_overrides(disable_dsl_names="pallas")
     has_kernel = any(re.search("tpu_custom_call|triton", program.stablehlo) for program in stand_in.built)
     assert has_kernel == (
-        client.platform() == "tpu" or bool(importlib.util.find_spec("jax.experimental.pallas.triton"))
+        client.platform().name == "TPU" or bool(importlib.util.find_spec("jax.experimental.pallas.triton"))
     )
 
 

@@ -19,9 +19,10 @@ from jax._src.pallas import pallas_call
 from jax._src.pallas.mosaic import tpu_info
 from jax.interpreters import mlir
 
-from torch_pjrt._runtime import client, executables
+from torch_pjrt._runtime import client, executables, platform
 
 _QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}  # the CPU platform only has to get the values right
+_JAX_NAMES = {"cuda": "gpu", "tpu": "tpu"}
 _CUDA_LIBRARIES = SimpleNamespace(cusolver_get_version=lambda: 12003)  # the plugin would ask the library itself
 
 # What libtpu 0.0.42 is known to refuse, as it looks in StableHLO. A check that only lowers goes by this.
@@ -85,7 +86,7 @@ def standing_in_for(target):
     with (
         cudnn_model.installed(),
         mock.patch.object(linalg, "cuda_versions", linalg.cuda_versions and _CUDA_LIBRARIES),
-        mock.patch.object(client, "platform", lambda: "gpu" if target.platform == "cuda" else target.platform),
+        mock.patch.object(client, "platform", functools.cache(lambda: platform.named(_JAX_NAMES[target.platform]))),
         mock.patch.multiple(tpu_info, get_device_kind=lambda: "TPU v5 lite", get_num_device_cores=lambda: 1),
         mock.patch.object(jax.stages.Traced, "lower", lower_and_remember),
         mock.patch.object(executables, "_compile", compile_twice),

@@ -2,12 +2,9 @@ import pytest
 
 
 @pytest.fixture
-def small_tiles(monkeypatch, own_plans):
+def small_tiles(change_platform):
     """Tiles of 8 by 8, so that a few dozen tokens take the loops."""
-    from torch_pjrt._lowering.attention import blockwise
-
-    monkeypatch.setattr(blockwise, "CPU_SIDE", 8)
-    monkeypatch.setattr(blockwise, "ACCELERATOR_SIDE", 8)
+    change_platform(attention_tile_side=8)
 
 
 @pytest.fixture

@@ -12,10 +12,13 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.sharding import NamedSharding, PartitionSpec
 from support import assert_matches_cpu
 
-from torch_pjrt._lowering.attention import accelerators, cpu_flash, forms
+from torch_pjrt._lowering.attention import forms, kernels
 from torch_pjrt._lowering.context import Context
-from torch_pjrt._lowering.cpu import library
-from torch_pjrt._runtime import client, tuning
+from torch_pjrt._platforms.cpu import flash as cpu_flash
+from torch_pjrt._platforms.cpu import library
+from torch_pjrt._platforms.cpu import threads as cpu_threads
+from torch_pjrt._runtime import client
+from torch_pjrt._runtime.platform import named
 
 pytestmark = pytest.mark.cpu_platform
 _TARGETS = {"gpu": "cuda", "tpu": "tpu"}
@@ -34,7 +37,7 @@ def test_the_cpus_kernel(shapes, dtype, is_causal, monkeypatch):
     monkeypatch.setattr(cpu_flash, "LEAST_FLOPS", 0)
     monkeypatch.setattr(cpu_flash, "LEAST_ROWS", 2)
     monkeypatch.setattr(library, "LEAST_FLOPS_OF_A_PIECE", 1)
-    monkeypatch.setattr(tuning, "threads", lambda: 3)
+    monkeypatch.setattr(cpu_threads, "count", lambda: 3)
     monkeypatch.setattr(library, "run", lambda *arguments: pieces.append(arguments) or run(*arguments))
     masks = [(torch.rand(shape) < 0.7).index_fill(0, torch.tensor(1), False) for shape in shapes[2:]]
     tensors = [torch.randn(shape, dtype=dtype) for shape in (*shapes[:2], shapes[1])]
@@ -52,9 +55,10 @@ def test_a_learned_mask_that_hides_a_whole_row(monkeypatch):
 
 
 @pytest.fixture
-def lowered_attention():
+def lowered_attention(monkeypatch):
     def lower(platform, dtype, sharding=None, width=64):
-        op = Context((), None, jax.lax.Precision.HIGHEST, platform, None)
+        monkeypatch.setattr(client, "platform", functools.partial(named, platform))
+        op = Context((), None, jax.lax.Precision.HIGHEST, None)
 
         def both_passes(*operands):
             arguments = *operands, None, None, None, 0.0, True, None, True
@@ -65,11 +69,11 @@ def lowered_attention():
         with client.numerics():
             return jax.jit(both_passes).trace(*operands).lower(lowering_platforms=(_TARGETS[platform],)).as_text()
 
-    accelerators._lowers.cache_clear()
-    accelerators._note_loss.cache_clear()
+    kernels._lowers.cache_clear()
+    kernels._note_loss.cache_clear()
     with cudnn_model.installed():
         yield lower
-    accelerators._lowers.cache_clear()
+    kernels._lowers.cache_clear()
 
 
 @pytest.mark.filterwarnings("error:Attention cannot use")

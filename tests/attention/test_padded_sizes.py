@@ -11,9 +11,9 @@ from support import assert_matches_cpu
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_pjrt
-from torch_pjrt._lowering.attention import blockwise, cpu_flash
-from torch_pjrt._lowering.cpu import library
-from torch_pjrt._runtime import tuning
+from torch_pjrt._platforms.cpu import flash as cpu_flash
+from torch_pjrt._platforms.cpu import library
+from torch_pjrt._platforms.cpu import threads as cpu_threads
 
 
 @pytest.fixture
@@ -40,13 +40,13 @@ def operands(queries, keys, mask):
     return tensors + masks.get(mask, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("side", "queries", "keys", "mask"),
     [(256, 5, 7, "additive"), (8, 1, 21, None), (8, 19, 29, "causal"), (8, 21, 13, "additive"), (8, 13, 21, "boolean")],
 )
-def test_in_plain_xla(side, queries, keys, mask, outcomes, monkeypatch, own_plans):
-    monkeypatch.setattr(blockwise, "CPU_SIDE", side)
-    monkeypatch.setattr(blockwise, "ACCELERATOR_SIDE", side)
+def test_in_plain_xla(side, queries, keys, mask, outcomes, change_platform):
+    change_platform(attention_tile_side=side)
 
     def attend(*tensors):
         with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION if tensors[0].is_xla else SDPBackend.MATH):
@@ -70,7 +70,7 @@ def test_in_plain_xla(side, queries, keys, mask, outcomes, monkeypatch, own_plan
 )
 def test_in_the_cpus_kernel(queries, keys, mask, threads, outcomes, steady_heads, monkeypatch):
     calls, run = [], library.run
-    monkeypatch.setattr(tuning, "threads", lambda: threads)
+    monkeypatch.setattr(cpu_threads, "count", lambda: threads)
     monkeypatch.setattr(library, "LEAST_FLOPS_OF_A_PIECE", 1)
     monkeypatch.setattr(cpu_flash, "LEAST_ROWS", 2)
     monkeypatch.setattr(cpu_flash, "LEAST_FLOPS", 0)

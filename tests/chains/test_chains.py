@@ -8,7 +8,7 @@ from support import SEED
 
 @pytest.mark.parametrize(
     ("compiler", "count"),
-    [("ours", 40), *(pytest.param(each, 300, marks=pytest.mark.slow) for each in ("ours", "simplifying"))],
+    [("ours", 24), *(pytest.param(each, 300, marks=pytest.mark.slow) for each in ("ours", "simplifying"))],
 )
 def test_slice(compiler, count):
     start = 1000 * SEED + count

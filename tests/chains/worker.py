@@ -1,5 +1,6 @@
 """Runs chains on the device and on the CPU, and prints a line for each as it ends."""
 
+import dataclasses
 import gc
 import json
 import sys
@@ -7,29 +8,33 @@ import warnings
 
 gc.set_threshold(100_000)  # by default, collections take a sixth of the time of importing and tracing
 
+import jax  # noqa: E402
 import torch  # noqa: E402
 from chains.making import make_chain  # noqa: E402
 
 import torch_pjrt  # noqa: E402
-from torch_pjrt._execute import rounding, strided  # noqa: E402
-from torch_pjrt._lowering import sealing  # noqa: E402
-from torch_pjrt._lowering.cpu import programs  # noqa: E402
-from torch_pjrt._runtime import options  # noqa: E402
+from torch_pjrt._execute import rounding  # noqa: E402
+from torch_pjrt._lowering import sealing, steering  # noqa: E402
+from torch_pjrt._runtime import client  # noqa: E402
+from torch_pjrt._runtime.platform import Platform  # noqa: E402
 
 
 def use_compiler(kind):
     """ "simplifying" is as for a GPU, where seals alone hold the simplifier back. "plain" is XLA with no guard."""
     if kind == "ours":
         return
-    del options._CPU_GUARDS["xla_disable_hlo_passes"]
-    programs.lower, programs.with_its_options = lambda program: program.lower(), lambda given: given
+    cpu, lost = client.platform(), {"xla_disable_hlo_passes"}
+    forms = dict(cpu.forms)
     if kind == "plain":
-        import jax
-
-        del options._CPU_GUARDS["xla_cpu_experimental_ynn_fusion_type"], options._CPU_GUARDS["xla_cpu_ftz"]
-        strided.updated_in_place = jax.lax.dynamic_update_slice
+        lost |= {"xla_cpu_experimental_ynn_fusion_type", "xla_cpu_ftz"}
+        del forms[steering.updated]
         for primitive in (sealing.sealed_p, sealing.rounded_p):
             jax.interpreters.mlir.register_lowering(primitive, sealing.left_out)
+    changed = dataclasses.replace(
+        cpu, forms=forms, guards={name: cpu.guards[name] for name in cpu.guards.keys() - lost}
+    )
+    type(cpu).lower, type(cpu).options_for = Platform.lower, Platform.options_for
+    client.platform = lambda: changed
 
 
 def fault_of(chain):

@@ -98,6 +98,7 @@ def test_options_are_part_of_the_key(folder):
         assert not hits()
 
 
+@pytest.mark.slow
 def test_a_warm_start_neither_probes_nor_traces(tmp_path):
     source = """
         import os, torch, torch_pjrt

@@ -52,6 +52,7 @@ def outcome(call, seed, device):
     return [(y.dtype, y.shape, [step for step, count in zip(y.stride(), y.shape) if count > 1]) for y in results]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_layouts_and_errors_are_the_cpus(name, state, monkeypatch):
     state.families.sizes_change = True

@@ -127,6 +127,7 @@ def test_sizes_that_are_also_arguments(function):
     check(step, **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "target", "dtype"),
     [
@@ -198,6 +199,7 @@ def test_a_sharded_step_whose_varying_axis_is_not_split():
     assert spmd.layout(kept[-1]).shard_shape == (2, LENGTHS[-1], 4)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_platform
 @pytest.mark.parametrize("is_marked_apart", [False, True])
 def test_an_axis_that_is_split_stays_split(is_marked_apart):

@@ -43,12 +43,14 @@ DISCRETE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_continuous(name):
     draw, distribution = CONTINUOUS[name]
     assert stats.kstest(draw().cpu().double().numpy(), distribution.cdf).pvalue > LEAST_P
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DISCRETE)
 def test_discrete(name):
     draw, distribution = DISCRETE[name]

@@ -11,7 +11,7 @@ from support import late, run_python
 from torch import nn, optim
 
 import torch_pjrt
-from torch_pjrt._runtime import client, memory
+from torch_pjrt._runtime import client, forms, memory
 
 OPTIMIZERS = {
     "AdamW": lambda p: optim.AdamW(p, 0.1, weight_decay=0.1),
@@ -144,7 +144,7 @@ def test_a_batch_that_does_not_fit_can_be_retried_smaller(limit, monkeypatch, st
 
     compiles = []
     if limit == "free":
-        monkeypatch.setattr(memory, "_is_free_on_host", lambda _: False)
+        monkeypatch.setattr(memory, "has_room", lambda *_: False)
     else:
         monkeypatch.setattr(client, "device_memory", lambda: 16 << 20)
     assert losses(tries_large=True) == losses(tries_large=False)
@@ -179,7 +179,7 @@ def shared_card(monkeypatch):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
         return allocator(sizes, devices)
 
-    monkeypatch.setattr(memory, "client", SimpleNamespace(platform=lambda: "gpu", device_memory=lambda: 80 << 30))
+    monkeypatch.setattr(memory, "has_room", forms.portable(memory.has_room))
     monkeypatch.setattr(memory, "_report_of", lambda _: {"bytes_limit": 80 << 30, "bytes_in_use": card.in_use})
     monkeypatch.setattr(memory, "_allocator", allocate)
     return card

@@ -29,6 +29,7 @@ DRAWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DRAWS)
 def test_each_draw_follows_its_own_generator(name):
     draw, generator = DRAWS[name], torch.Generator("xla").manual_seed(1)

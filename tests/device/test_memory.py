@@ -42,6 +42,7 @@ def test_an_update_in_place_reuses_its_buffer():
     assert old.is_deleted()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_region", [False, True])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_lowers_the_peak(in_region, reentrant):

@@ -52,6 +52,7 @@ def test_cells(kind):
     assert_module_matches_cpu(kind(3, 4), lambda cell, x: cell(x, cell(x)), torch.randn(2, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [functools.partial(nn.LSTM, proj_size=2), nn.GRU])
 def test_packed_sequences(kind):
     def run(module, x):

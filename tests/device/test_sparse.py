@@ -31,6 +31,7 @@ def train(table, optimizer, batches):
         optimizer.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "padding"), [*((kind, None) for kind in OPTIMIZERS), ("SparseAdam", 4)])
 def test_training_follows_the_cpu_with_steps_that_repeat(kind, padding):
     host = nn.Embedding(10, 3, padding_idx=padding, sparse=True)

@@ -176,6 +176,7 @@ CAPTURABLE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", CAPTURABLE)
 @pytest.mark.parametrize("foreach", [False, True])
 def test_a_capturable_optimizer_steps_within_one_program(kind, foreach):

@@ -7,7 +7,7 @@ import torch
 from support import late, run_python
 
 import torch_pjrt
-from torch_pjrt._runtime import tuning
+from torch_pjrt._platforms.cpu import allocator
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc's allocator")
 
@@ -41,8 +41,8 @@ def test_a_program_on_the_calling_thread_counts_once_and_confines_its_errors():
 @pytest.mark.cpu_platform
 def test_a_launch_that_raises_keeps_its_exception():
     with pytest.raises(ZeroDivisionError):
-        tuning.on_this_thread(lambda: 1 / 0)
-    assert tuning.on_this_thread(lambda: 3) == 3
+        allocator.on_this_thread(lambda: 1 / 0)
+    assert allocator.on_this_thread(lambda: 3) == 3
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from torch.distributed import ReduceOp
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_pjrt
+from torch_pjrt._runtime import client
 
 dist.init_process_group("xla")
 rank, ranks = dist.get_rank(), range(3)
@@ -157,8 +158,9 @@ def ranks_that_differ_all_get_an_error():
         with pytest.raises(dist.DistBackendError, match="The ranks differ"):
             mine.cpu()
         dist.barrier()
-    dist.all_reduce(tiny := torch.full((3,), 1e-40).to("xla"))
-    assert torch.equal(tiny.cpu(), torch.full((3,), 1e-40) * dist.get_world_size())
+    if client.platform().is_host:  # where the CPU only stands in for another platform, it flushes them
+        dist.all_reduce(tiny := torch.full((3,), 1e-40).to("xla"))
+        assert torch.equal(tiny.cpu(), torch.full((3,), 1e-40) * dist.get_world_size())
     picked = data(rank).to("xla")[(torch.ones(1).to("xla") * (9 if rank == 1 else 0)).long()]
     dist.all_reduce(picked)
     with pytest.raises(IndexError if rank == 1 else dist.DistBackendError, match="out of"):

@@ -71,6 +71,7 @@ def marks_its_output(model, inputs, mark):
     return mark(model(inputs)).tanh()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forward",
     [

@@ -41,10 +41,10 @@ def test_ranks_on_the_same_cores_share_them(run_ranks):
     run_ranks(
         """
         import os, torch.distributed as dist, torch_pjrt
-        from torch_pjrt._runtime import tuning
+        from torch_pjrt._platforms.cpu import threads
         os.sched_getaffinity = lambda _: set(range(6))
         dist.init_process_group("xla")
-        assert tuning.threads() == 3 and "PJRT_NPROC" not in os.environ
+        assert threads.count() == 3 and "PJRT_NPROC" not in os.environ
         """
     )
 

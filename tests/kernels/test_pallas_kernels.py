@@ -1,5 +1,4 @@
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,8 +7,11 @@ from support import assert_matches_cpu
 
 import torch_pjrt
 from torch_pjrt import overrides
-from torch_pjrt._kernels.pallas import blocks
+from torch_pjrt._platforms.cuda import platform as cuda
+from torch_pjrt._runtime import client
+from torch_pjrt._runtime.platform import Platform
 
+BLOCK = Platform.pallas_block
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 
 
@@ -53,8 +55,8 @@ def test_they_leave_room_for_a_users_own():
     ("queries", "keys", "options"),
     [
         (1, 5, {"scale": 0.3}),
-        (blocks.LARGEST_BLOCK + 3, 2 * blocks.LARGEST_BLOCK + 9, {"is_causal": True}),
-        (blocks.LARGEST_BLOCK + 3, 20, {"is_causal": True}),
+        (BLOCK + 3, 2 * BLOCK + 9, {"is_causal": True}),
+        (BLOCK + 3, 20, {"is_causal": True}),
     ],
 )
 def test_attention(queries, keys, options):
@@ -62,9 +64,9 @@ def test_attention(queries, keys, options):
 
 
 def test_attention_with_a_boolean_mask_that_hides_whole_rows():
-    length = blocks.LARGEST_BLOCK + 3
+    length = BLOCK + 3
     mask = torch.rand(2, 1, length, length) > 0.5
-    mask[0, 0, 1] = mask[1, 0, :, : blocks.LARGEST_BLOCK] = False
+    mask[0, 0, 1] = mask[1, 0, :, :BLOCK] = False
     check(F.scaled_dot_product_attention, *qkv(length, length), mask)
 
 
@@ -86,9 +88,7 @@ def test_attention_declines_what_it_cannot_do():
     assert not runs_pallas(lambda *x: F.scaled_dot_product_attention(*x, dropout_p=0.5), *qkv(3, 3))
 
 
-@pytest.mark.parametrize(
-    ("shape", "normalized", "eps"), [((blocks.LARGEST_BLOCK + 3, 10), [10], 0.0), ((2, 3, 4), [3, 4], 0.1)]
-)
+@pytest.mark.parametrize(("shape", "normalized", "eps"), [((BLOCK + 3, 10), [10], 0.0), ((2, 3, 4), [3, 4], 0.1)])
 def test_rms_norm(shape, normalized, eps):
     check(lambda x, weight: F.rms_norm(x, normalized, weight, eps), torch.randn(shape), torch.randn(normalized))
 
@@ -116,10 +116,10 @@ def test_both_under_torch_compile():
 
 def test_they_decline_on_a_gpu_if_jax_has_no_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    monkeypatch.setattr(blocks, "client", SimpleNamespace(platform=lambda: "gpu"))
-    blocks._has_triton.cache_clear()
+    monkeypatch.setattr(type(client.platform()), "runs_pallas", cuda.Cuda.runs_pallas)
+    cuda._has_triton.cache_clear()
     with pytest.warns(UserWarning, match="no Triton back end") as caught:
         check(F.scaled_dot_product_attention, *qkv(9, 9), served=False)
         check(lambda x: F.rms_norm(x, [8]), torch.randn(3, 8), served=False)
-    blocks._has_triton.cache_clear()
+    cuda._has_triton.cache_clear()
     assert len(caught) == 1

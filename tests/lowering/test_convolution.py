@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import assert_matches_cpu
 
 import torch_pjrt
-from torch_pjrt._lowering.cpu import choices
+from torch_pjrt._platforms.cpu import choices
 
 
 @st.composite
@@ -37,6 +37,7 @@ def test_any_geometry(case):
     assert_matches_cpu(lambda x, weight: function(x, weight, **options), x, weight, grad=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [1, 2, 6])
 @pytest.mark.cpu_platform
 def test_large_patches_go_to_xlas_convolution(groups, monkeypatch):

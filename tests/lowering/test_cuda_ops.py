@@ -22,6 +22,7 @@ def assert_close(found, wanted):
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32, torch.int64])
 def test_histc_of_integers(dtype):
     x = torch.randint(-20 * dtype.is_signed, 120, (90,)).to(dtype)
@@ -90,6 +91,7 @@ def test_float8_products_with_swizzled_powers_of_two():
 GROUPED = [((32, 16), (3, 48, 16)), ((3, 48, 16), (32, 16)), ((16, 32), (48, 32))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shapes", GROUPED, ids=["rows", "columns", "contraction"])
 def test_one_program_serves_groups_of_any_size(shapes):
     a, b = map(torch.randn, shapes)

@@ -9,13 +9,13 @@ from support import assert_matches_cpu
 
 import torch_pjrt
 from torch_pjrt._lowering.elementwise.division import exact_divide
-from torch_pjrt._runtime import client
+from torch_pjrt._runtime import client, platform
 
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
     torch.xla.device_count()  # the device starts under its real name
-    monkeypatch.setattr(client, "platform", lambda: "gpu")
+    monkeypatch.setattr(client, "platform", lambda: platform.named("gpu"))
 
 
 def test_division_through_float64_rounds_correctly():

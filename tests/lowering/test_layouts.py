@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_pjrt
-from torch_pjrt._lowering.cpu import choices
+from torch_pjrt._platforms.cpu import choices
 from torch_pjrt._runtime import executables
 
 pytestmark = [

@@ -8,8 +8,8 @@ import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from torch_pjrt._lowering.context import Spec
-from torch_pjrt._lowering.cpu import library
-from torch_pjrt._runtime import client, executables, settings, tuning
+from torch_pjrt._platforms.cpu import allocator, library
+from torch_pjrt._runtime import client, executables, settings
 
 pytestmark = pytest.mark.cpu_platform
 aten = torch.ops.aten
@@ -78,18 +78,18 @@ def test_the_callers_thread_keeps_its_modes_and_threads_to_itself():
     program = compiled(lambda x: library.run(pieces, [x], [Spec((4, 4), x.dtype)])[0], x)
     before = torch.__config__.parallel_info()
     with torch.autocast("cpu", torch.bfloat16):
-        np.testing.assert_allclose(tuning.on_this_thread(lambda: program(x)), x @ x.T, rtol=1e-6)
+        np.testing.assert_allclose(allocator.on_this_thread(lambda: program(x)), x @ x.T, rtol=1e-6)
     assert torch.__config__.parallel_info() == before
 
 
 def test_only_the_devices_own_programs_on_one_device_call_the_library(monkeypatch):
-    assert tuning.LIBRARY_CALL in compiled(squares, X).as_text()
+    assert library.CALL in compiled(squares, X).as_text()
     over_mesh = NamedSharding(Mesh(np.array(jax.devices()), "devices"), PartitionSpec("devices"))
-    assert tuning.LIBRARY_CALL not in compiled(squares, X, where=over_mesh).as_text()
-    assert tuning.LIBRARY_CALL not in jax.jit(squares).lower(X).as_text()
-    assert tuning.LIBRARY_CALL not in jax.export.export(jax.jit(squares))(X).mlir_module()
+    assert library.CALL not in compiled(squares, X, where=over_mesh).as_text()
+    assert library.CALL not in jax.jit(squares).lower(X).as_text()
+    assert library.CALL not in jax.export.export(jax.jit(squares))(X).mlir_module()
     monkeypatch.setattr(settings, "calls_libraries", False)
-    assert tuning.LIBRARY_CALL not in compiled(lambda x: squares(x), X).as_text()
+    assert library.CALL not in compiled(lambda x: squares(x), X).as_text()
 
 
 def test_jax_transforms_the_portable_form():

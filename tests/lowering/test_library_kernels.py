@@ -16,9 +16,11 @@ import torch_pjrt
 from torch_pjrt._execute import values
 from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.context import Context, Spec
-from torch_pjrt._lowering.cpu import choices, convolution, library, products
+from torch_pjrt._lowering.either import either_p
 from torch_pjrt._lowering.table import lowerings
-from torch_pjrt._runtime import client, executables, tuning
+from torch_pjrt._platforms.cpu import choices, convolution, library, products
+from torch_pjrt._platforms.cpu import threads as cpu_threads
+from torch_pjrt._runtime import client, executables
 
 F32, BF16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 pytestmark = [pytest.mark.cpu_platform, pytest.mark.skipif(not choices.onednn_takes(F32), reason="it needs oneDNN")]
@@ -37,7 +39,7 @@ def kernels(monkeypatch):
         make(self, op, *arguments, **keywords)
 
     monkeypatch.setattr(library.Call, "__init__", noting)
-    monkeypatch.setattr(tuning, "threads", lambda: 6)
+    monkeypatch.setattr(cpu_threads, "count", lambda: 6)
     monkeypatch.setattr(library, "LEAST_FLOPS_OF_A_PIECE", 1)
     monkeypatch.setattr(choices, "LEAST_MULTIPLICATIONS", 1)
     features = choices._processor() - {"GenuineIntel"}
@@ -181,7 +183,7 @@ def test_sizes_that_vary_give_plain_primitives():
     geometry = ([2], [1], [1], False, [0], 1)
 
     def primitives(name, results, shapes, *others):
-        op = Context(tuple(Spec(shape, F32) for shape in results), None, lax.Precision.HIGHEST, "cpu", None)
+        op = Context(tuple(Spec(shape, F32) for shape in results), None, lax.Precision.HIGHEST, None)
         specs = [jax.ShapeDtypeStruct(shape, F32) for shape in shapes]
         jaxpr = jax.make_jaxpr(lambda *operands: lowerings[name].function(op, *operands, *others))(*specs)
         assert [each.shape for each in jaxpr.out_avals] == results
@@ -192,7 +194,7 @@ def test_sizes_that_vary_give_plain_primitives():
     assert lax.dot_general_p in primitives("addmm", [(n, 256)], [(256,), (n, 256), (256, 256)], 1, 1)
     assert lax.conv_general_dilated_p in primitives("convolution", [features], [image, weight, (48,)], *geometry)
     operands, results = [features, image, weight], [image, weight, (48,)]
-    assert library.either_p in primitives("convolution_backward", results, operands, None, *geometry, [True] * 3)
+    assert either_p in primitives("convolution_backward", results, operands, None, *geometry, [True] * 3)
     sizes.upper_bound.reset(token)
 
 
@@ -210,6 +212,7 @@ def test_a_padded_program_calls_them_at_its_bounds(function, shapes, kernel, ker
     assert kernel in kernels and forced_padding.outcomes and set(forced_padding.outcomes) <= {"all", "some"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(  # a width for each, as a plan keeps the form that it was traced in
     ("form", "width"), [("blas", 72), *[("onednn", 73)] * choices.onednn_multiplies(), ("portable", 74)]
 )
@@ -236,7 +239,7 @@ def test_a_padded_product_takes_its_true_sizes(function, shapes, form, width, ke
 def test_a_new_process_loads_such_a_program_starts_no_openmp_team_and_can_fork(tmp_path):
     source = """
         import os, torch, torch_pjrt
-        from torch_pjrt._lowering.cpu import library
+        from torch_pjrt._platforms.cpu import library
         lowered, run = [], library.run
         library.run = lambda *arguments: lowered.append(1) or run(*arguments)
         x = torch.ones(150, 200).to("xla")

@@ -27,6 +27,7 @@ def assert_trains_as_on_cpu(name, **options):
     assert_matches_cpu(train, torch.randn(3, 4), torch.randn(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FOREACH)
 def test_foreach(name):
     assert_trains_as_on_cpu(name, foreach=True)

@@ -28,6 +28,7 @@ def test_slice(name, capsys):
     results = list(suite.results(selection))
     surprises = [str(result)[:600] for result in results if result.is_surprising]
     assert not surprises, "\n".join([announcement, *surprises])
-    assert sum(result.verdict == "skipped" for result in results) < len(results) / 4
+    most_skipped = 1 / 2 if name == "quick" else 1 / 4  # the share in two dozen jobs is mostly chance
+    assert sum(result.verdict == "skipped" for result in results) < most_skipped * len(results)
     if option == "padded":
         assert sum(result.padding in ("all", "some") for result in results) > len(results) / 2

@@ -19,7 +19,7 @@ from torch_pjrt._shim import native
 
 
 def _bare_op() -> Context:
-    return Context((), None, jax.lax.Precision.HIGHEST, client.platform(), None)
+    return Context((), None, jax.lax.Precision.HIGHEST, None)
 
 
 def stablehlo(*tensors: torch.Tensor) -> str:

@@ -10,12 +10,11 @@ from collections.abc import Callable
 
 import torch
 
-from torch_pjrt._device import guards, module, patches, profiler, saving, serialization, sparse
+from torch_pjrt._device import guards, module, patches, profiler, saving, serialization, sparse, streams
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._shim import native
 
 _starting = native.Lock()
-after_start: list[Callable[[], None]] = []
 
 
 def install() -> None:
@@ -36,7 +35,7 @@ def start() -> None:
         from torch_pjrt._device import autograd, dispatch, marks, optimizer_steps, precision
         from torch_pjrt._device.attention import dense, flex, fused, jagged
         from torch_pjrt._device.ops import recurrent
-        from torch_pjrt._runtime import client, tuning
+        from torch_pjrt._runtime import client
 
         try:
             count = len(client.devices())
@@ -44,13 +43,13 @@ def start() -> None:
             raise RuntimeError(f"The xla device found no PJRT device. Check JAX_PLATFORMS. {error}") from error
         # DataLoader's workers fork. That is safe: in the child, the device raises where JAX would hang.
         warnings.filterwarnings("ignore", r"os\.fork\(\) was called\. os\.fork\(\) is incompatible", RuntimeWarning)
-        tuning.prepare_process(client.platform())
+        client.platform().start()
         dispatch.connect()
         recurrent.connect()
         for attention in (fused, dense, jagged, flex):
             attention.connect()
         optimizer_steps.connect()
-        if client.platform() == "cpu":
+        if client.platform().is_host:
             precision.connect()
         native.connect_marks(marks.Mark)
         native.open(count, client.total_memory())
@@ -58,7 +57,7 @@ def start() -> None:
         atexit.register(_shut_down, native.fail_at_exit)
         if multiprocessing.parent_process() is not None:  # a forked worker skips those functions
             multiprocessing.util.Finalize(None, _shut_down, (_fail_now,), exitpriority=-1000)
-        for callback in after_start:
+        for callback in streams.after_start:
             callback()
 
 

@@ -9,6 +9,7 @@ import torch
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.streams import Device as _Device
 from torch_pjrt._device.streams import Event, Stream, StreamContext, current_stream, default_stream, set_stream, stream
+from torch_pjrt._device.streams import after_start as _after_start
 from torch_pjrt._device.streams import index_of as _index
 from torch_pjrt._shim import native
 
@@ -80,9 +81,7 @@ def set_device(device: _Device) -> None:
     elif native.device_count():
         native.set_device(_index(device if native.device_count() > 1 else 0))  # a rank may see its own device only
     else:  # scripts do this before init_process_group, which has to be what starts the device
-        from torch_pjrt._device.install import after_start
-
-        after_start.append(lambda: set_device(device))
+        _after_start.append(lambda: set_device(device))
 
 
 def _is_local_rank(device: _Device) -> bool:

@@ -1,5 +1,6 @@
 """`torch.xla.Stream` and `Event`. A thread's work on a device is one ordered queue, so a stream is only a name."""
 
+from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -10,6 +11,7 @@ from torch_pjrt._shim import native
 
 Device: TypeAlias = torch.device | str | int | None
 _XLA = int(torch._C._autograd.DeviceType.XLA)
+after_start: list[Callable[[], None]] = []  # to be called once the device has started
 
 
 def index_of(device: Device) -> int:

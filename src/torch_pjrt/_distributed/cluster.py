@@ -10,11 +10,10 @@ from typing import Any
 import jax
 import torch.distributed as dist
 from jax._src import xla_bridge
-from jax._src.distributed import global_state
-from jax._src.lib import _jax
 
+from torch_pjrt import _platforms
 from torch_pjrt._device import module
-from torch_pjrt._runtime import client, tuning, watchdog
+from torch_pjrt._runtime import client, watchdog
 from torch_pjrt._shim import native
 
 HEARTBEAT_SECONDS = 60  # after this long without word from one process, JAX ends the others
@@ -66,7 +65,7 @@ def _join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         shutdown_timeout_seconds=_LINGER_SECONDS,
         coordinator_bind_address=address,
     )
-    _prepare_cpu_client(host, int(port), len(neighbours))
+    _platforms.prepare_cluster(host, int(port), len(neighbours))
     watchdog.start()
     atexit.register(_at_exit)
 
@@ -102,26 +101,6 @@ def _free_port(host: str) -> int:
                 f"Rank 0 cannot listen on {host}: MASTER_ADDR must be an address of its host."
             ) from error
         return trial.getsockname()[1]
-
-
-def _prepare_cpu_client(host: str, port: int, processes_on_these_cores: int) -> None:
-    """Have gloo listen on the interface that leads to the master. JAX would take that of the host's name."""
-    if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
-        return
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
-        where = {"interface": interface.split(",")[0]}
-    else:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as route:
-            route.connect(address)  # only looks the route up: nothing is sent
-            where = {"hostname": route.getsockname()[0]}
-    collectives = _jax.make_gloo_tcp_collectives(global_state.client, **where)  # type: ignore[arg-type]
-
-    def make_client() -> Any:
-        with tuning.sharing_cores(processes_on_these_cores):
-            return xla_bridge.make_cpu_client(collectives)
-
-    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
 
 
 def _at_exit() -> None:

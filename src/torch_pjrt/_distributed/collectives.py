@@ -16,7 +16,7 @@ import torch
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
-from torch_pjrt._lowering.cpu import subnormals
+from torch_pjrt._lowering import steering
 from torch_pjrt._runtime import client, executables
 
 AXIS = "ranks"
@@ -146,7 +146,7 @@ def program(
         return [*split(collective(x.ravel(), option), result_shapes), jnp.ones(1, bool)]
 
     spec = sharding.spec
-    body = subnormals.kept_in(on_each_rank, -1) if client.platform() == "cpu" else on_each_rank
+    body = steering.as_entry(on_each_rank, -1)
     each = jax.shard_map(body, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
     whole = jax.ShapeDtypeStruct((shape[0] * sharding.num_devices, *shape[1:]), dtype, sharding=sharding)
     with client.numerics():

@@ -22,14 +22,13 @@ from torch_pjrt._graph.formulas import shape_at
 from torch_pjrt._graph.graph import Graph, Node
 from torch_pjrt._graph.plans import ForeachPlan
 from torch_pjrt._lowering import dtypes
-from torch_pjrt._lowering.cpu import padded_products
 from torch_pjrt._padding import expressions
 from torch_pjrt._padding.expressions import Range
 from torch_pjrt._passes import parts, shardings
 from torch_pjrt._passes.families import Bucket, Choice, Family
 from torch_pjrt._passes.fitting import Fit, Member, Unbounded
 from torch_pjrt._passes.refinement import Sizes
-from torch_pjrt._runtime import client, events, settings, tuning
+from torch_pjrt._runtime import client, events, settings
 from torch_pjrt._shim import native
 
 # These are in the time that the host takes for one tensor of a step.
@@ -121,10 +120,10 @@ class _Situation:
     def __init__(self, job: Job) -> None:
         self.job, self.graph, self.numbers = job, job.graph, job.numbers
         self.member = Member(job.graph, job.numbers, job.types)
-        unit = tuning.work_of_recording(client.platform())
+        unit = client.platform().work_of_recording
         self._inputs: dict[Fit, Counter[tuple[Storage, Any]]] = {}
         self.step_cost, self.idle_work = _COMPILING_A_STEP * unit, _RECORDING_A_NODE * unit
-        self.products_skip_padding = padded_products.are_served() and not ArrayType.any_on_mesh
+        self.products_skip_padding = client.platform().products_skip_padding() and not ArrayType.any_on_mesh
 
     def has_lasted(self, graph: Graph) -> bool:
         return state_of(self.job.device).families.has_lasted(graph)
@@ -161,7 +160,9 @@ class _Situation:
 
 
 def _work_of_copying(array_type: ArrayType) -> int:
-    return tuning.work_of_copying(client.platform(), math.prod(array_type.shape))
+    """Of taking an array through the host, where it is padded."""
+    platform = client.platform()
+    return 4 * platform.work_of_recording + math.prod(array_type.shape) * platform.work_of_copying
 
 
 def bucket_for(fit: Fit, bounds: Sizes, work: int, numbers: Sequence[Any]) -> Bucket:
@@ -178,10 +179,11 @@ def bucket_for(fit: Fit, bounds: Sizes, work: int, numbers: Sequence[Any]) -> Bu
         if form not in plans:
             plans[form] = _plan_for(form, fit, bounds, [numbers[index] for index in step.numbers], step.position)
         nodes.append(Node(plans[form], (*step.sources, ~graph.inputs), step.phase))
-    condition = " and ".join(dict.fromkeys(each for plan in plans.values() for each in plan.conditions)) or "True"
+    conditions = list(dict.fromkeys(each for plan in plans.values() for each in plan.conditions))
 
     def holds(variables: Sizes) -> bool:
-        return bool(expressions.as_number(condition, expressions.named(variables)))
+        named = expressions.named(variables)
+        return all(expressions.as_number(each, named) for each in conditions)
 
     return Bucket(fit, bounds, Graph(tuple(nodes), graph.inputs + 1, graph.outputs), holds, work)
 

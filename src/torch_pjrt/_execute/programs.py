@@ -21,12 +21,11 @@ from torch_pjrt._execute.tracing import EARLIER, Cell, Checks, Tracing
 from torch_pjrt._graph.array_types import POISONED, ArrayType
 from torch_pjrt._graph.graph import BACKWARD
 from torch_pjrt._graph.plans import digest_of
+from torch_pjrt._lowering import steering
 from torch_pjrt._lowering.context import Check
-from torch_pjrt._lowering.cpu import layouts, subnormals
-from torch_pjrt._lowering.cpu import programs as cpu_programs
 from torch_pjrt._passes import chunks, numbers
 from torch_pjrt._passes.numbers import picker
-from torch_pjrt._runtime import client, executables, memory, tuning
+from torch_pjrt._runtime import client, executables, memory
 from torch_pjrt._runtime.source import Line
 
 _array_of, _is_pinned = operator.attrgetter("array"), operator.attrgetter("pinned")
@@ -53,7 +52,6 @@ class Program:
         """`previous` has the same key, but relied on numbers that changed or reused a live input."""
         self.graph, self.types, self._device = job.graph, job.types, job.device
         self.where = placement.common_sharding(job.graph, self.types, job.device)
-        self._is_for_one_cpu = client.platform() == "cpu" and self.where.num_devices == 1
         self._reusable = frozenset(index for index in job.spent if not job.inputs[index].pinned)
         if previous is None:
             # Processes that share a program must each get the same one, whatever their numbers are.
@@ -83,7 +81,7 @@ class Program:
         arguments = [*map(_array_of, self._pick_passed(job.inputs)), *self.numbers.arguments(job.numbers)]
         if self.interface.takes_status:
             arguments.append(status)
-        results = tuning.on_this_thread(lambda: self._call(arguments)) if self._blocks else self._call(arguments)
+        results = client.platform().run(lambda: self._call(arguments), self.needs.allocated, self.where.num_devices)
         count = len(self.interface.order)
         if self.result_types is None:  # XLA has chosen their shardings
             self.result_types = [ArrayType.of(array) for array in results[:count]]
@@ -100,14 +98,13 @@ class Program:
 
     def _build(self, options: Any, name: str | None, line_of: Callable[[int], Line]) -> None:
         lower = functools.partial(self._lower, name, line_of)
-        options = cpu_programs.with_its_options(options) if self._is_for_one_cpu else options
+        options = client.platform().options_for(options, self.where.num_devices)
         try:
             self.executable = executables.obtain(self._description(name), lower, self._adopt, options, self.where)
         finally:
             self._end_tracing()
         self.needs = memory.Needs.of(self.executable, len(self.interface.donated))
         self.chunk_edges = chunks.chunk_edges(self.graph, self.needs.temporary)
-        self._blocks = self.where.num_devices == 1 and tuning.prefers_own_thread(self.needs.allocated)
 
     def _description(self, name: str | None) -> str | None:
         if not all(plan.is_portable for plan in self.graph.plans):
@@ -166,8 +163,8 @@ class Program:
             places = sorted(range(len(made)), key=lambda place: donors.get(made[place], len(self.types)))
             order, donated = [made[place] for place in places], frozenset(donors.values())
             given_up = [position for position, index in enumerate(self._passed) if index in donated]
-            function = layouts.as_function(jaxpr, given_up if self.graph.has_update else ())
-            traced = subnormals.kept_in(function, len(made)) if client.platform() == "cpu" else jax.jit(function)
+            function = steering.as_function(jaxpr, given_up if self.graph.has_update else ())
+            traced = steering.as_entry(function, len(made))
 
             def main(*arguments: Any) -> list[Any]:
                 results = traced(*arguments, *[np.True_] * (not takes_status))
@@ -180,7 +177,7 @@ class Program:
                 out_shardings=[shardings[index] for index in order] + [self.where] * (1 + bool(tracing.checks)),
                 keep_unused=True,
             ).trace(*specs[: None if takes_status else -1])
-            lowered = cpu_programs.lower(program) if self._is_for_one_cpu else program.lower()
+            lowered = client.platform().lower(program, self.where.num_devices)
         is_ours = all(plan.is_portable for plan in self.graph.plans)
         return lowered, Interface(
             order,

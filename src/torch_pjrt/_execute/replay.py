@@ -173,7 +173,7 @@ def _draw(plan: OpPlan, numbers: Sequence[Any]) -> torch.Tensor:
 def _sampler(function: Any, spec: Spec, parameters: tuple[Any, ...]) -> jax.stages.Compiled:
     def sample(stream: jax.Array, *given: jax.Array) -> jax.Array:
         numbers = iter(given)
-        op = Context((spec,), None, jax.lax.Precision.HIGHEST, client.platform(), tuple(stream))
+        op = Context((spec,), None, jax.lax.Precision.HIGHEST, tuple(stream))
         return function(op, None, *(p.value if isinstance(p, Constant) else next(numbers) for p in parameters))
 
     numbers = [np.zeros((), dtype) for dtype in parameters if isinstance(dtype, np.dtype)]

@@ -152,7 +152,7 @@ def _in_float32(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.T
 
 
 def _is_exact_arithmetic(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    is_rounded_once = name in _EXACT_IF_REAL or (name == "div" and client.platform() == "cpu")
+    is_rounded_once = name in _EXACT_IF_REAL or (name == "div" and client.platform().has_fast_exact_division)
     is_real = not any(torch.is_tensor(x) and x.is_complex() for x in args)
     return is_rounded_once and is_real and len(args) <= 2 and kwargs.get("alpha", 1) == 1
 

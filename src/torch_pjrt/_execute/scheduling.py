@@ -98,7 +98,7 @@ def _stable_apart(state: DeviceState, job: Job) -> list[Job] | None:
 
 def _replayed(state: DeviceState, job: Job, family: Family | None) -> list[Job] | str | None:
     graph = job.graph
-    if settings.mode != "auto" or client.platform() != "cpu" or job.options or job.replay_failed:
+    if settings.mode != "auto" or not client.platform().is_host or job.options or job.replay_failed:
         return None
     if job.stays_exact or padding.is_preparing():
         return None

@@ -5,7 +5,6 @@ views are a slice of some reshape of it, transposed and broadcast, which XLA fus
 The others (overlapping windows, offsets known only at run time) take a gather or a scatter.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -14,8 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._graph.views import Steps, View, dense_tail
-from torch_pjrt._lowering.cpu.fusion import updated_in_place
-from torch_pjrt._runtime import client
+from torch_pjrt._lowering import steering
 
 Offset = int | Array
 
@@ -71,25 +69,7 @@ def reinterpret(storage: Array, dtype: np.dtype) -> Array:
         return lax.complex(parts[:, 0], parts[:, 1])
     if dtype.kind == "b":
         return reinterpret(storage, np.dtype(np.uint8)) != 0
-    if client.platform() == "tpu" and dtype.itemsize != storage.dtype.itemsize:
-        return _regrouped(storage.ravel(), dtype)
-    if dtype.itemsize > storage.dtype.itemsize:
-        storage = _groups(storage, dtype.itemsize // storage.dtype.itemsize)
-    return lax.bitcast_convert_type(storage, dtype)
-
-
-def _regrouped(flat: Array, dtype: np.dtype) -> Array:
-    """By shifts. A bitcast between widths has a short last axis, which a TPU pads to 128 elements."""
-    old, new = (np.dtype(f"u{each.itemsize}") for each in (flat.dtype, dtype))
-    words, bits = lax.bitcast_convert_type(flat, old), 8 * min(old.itemsize, new.itemsize)
-    if (count := old.itemsize // new.itemsize) > 1:
-        pieces = [(words >> bits * place).astype(new) for place in range(count)]
-        parts = [lax.pad(piece, new.type(0), [(i, count - 1 - i, count - 1)]) for i, piece in enumerate(pieces)]
-    else:
-        count = new.itemsize // old.itemsize
-        end = words.size // count * count
-        parts = [lax.slice(words, [min(i, end)], [end], [count]).astype(new) << bits * i for i in range(count)]
-    return lax.bitcast_convert_type(functools.reduce(lax.bitwise_or, parts), dtype)
+    return steering.bitcast(storage, dtype)
 
 
 def _to_bytes(storage: Array) -> Array:
@@ -167,10 +147,10 @@ def _put(elements: Array, steps: Steps, offset: Offset, value: Array, is_zeros: 
             chosen = lax.pad(lax.full(patch.shape, True), False, gaps)
             spread = lax.pad(patch, np.zeros((), patch.dtype), gaps)
             patch = lax.select(chosen, spread, lax.slice(elements, box.starts, box.limits))
-        return updated_in_place(elements, patch, box.starts)
+        return steering.updated(elements, patch, box.starts)
     starts, run = _runs(steps, offset)
     if len(starts) == 1:
-        return updated_in_place(elements.ravel(), value.ravel(), [starts[0, 0]])
+        return steering.updated(elements.ravel(), value.ravel(), [starts[0, 0]])
     numbers = lax.ScatterDimensionNumbers(
         update_window_dims=(1,), inserted_window_dims=(), scatter_dims_to_operand_dims=(0,)
     )

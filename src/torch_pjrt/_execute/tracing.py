@@ -19,10 +19,9 @@ from torch_pjrt._execute import strided
 from torch_pjrt._graph.arguments import Constant, Number, Operand, leaves, map_leaves
 from torch_pjrt._graph.graph import BACKWARD, UPDATE, Graph, Step
 from torch_pjrt._graph.plans import Constraint, Fence, ForeachPlan, OpPlan, Plan, Signature
-from torch_pjrt._lowering import dtypes, tpu_limits
+from torch_pjrt._lowering import dtypes, steering
 from torch_pjrt._lowering.context import PASSED, Check, Context, Spec
-from torch_pjrt._lowering.cpu import ordering
-from torch_pjrt._runtime import client, source, tuning
+from torch_pjrt._runtime import client, source
 
 Checks = frozenset[int]
 NO_CHECKS: Checks = frozenset()
@@ -73,7 +72,7 @@ class Tracing:
                 for position in plan.written if phase == UPDATE else ():
                     _order_after(read_into.pop(sources[position], []), cells[position])
                 fresh = self._apply(plan, cells, [numbers[index] for index in indices], guards)
-            if phase == BACKWARD and tuning.may_call_libraries.get():
+            if phase == BACKWARD:
                 read_into.update((each, fresh) for each in sources if each < 0)
             values.update(zip(outputs, [*(cells[position] for position in plan.written), *fresh]))
         return values
@@ -156,9 +155,8 @@ class Tracing:
 
 
 def _order_after(results: Sequence[Cell], weight: Cell) -> None:
-    """XLA copies a weight before it updates it in place, unless the update depends on all that read it."""
-    if weight.array is not None and weight.array.size >= ordering.FEWEST_ELEMENTS_WORTH_ORDERING:
-        (weight.array,) = ordering.after([cell.array for cell in results if cell.array is not None], [weight.array])
+    if weight.array is not None:
+        weight.array = steering.after_readers([cell.array for cell in results if cell.array is not None], weight.array)
 
 
 def _fence(
@@ -173,9 +171,7 @@ def _fence(
     read = [values[s] for s in sorted(sources & values.keys()) if values[s].array is not None]
     earlier: list[Any] = [cell.array for cell in made if cell.array is not None]
     arrays: list[Any] = [cell.array for cell in read]
-    is_cpu = client.platform() == "cpu"
-    later = ordering.after(earlier, arrays) if is_cpu else lax.optimization_barrier((earlier, arrays))[1]
-    for cell, array in zip(read, later):
+    for cell, array in zip(read, steering.after(earlier, arrays)):
         cell.array = array
 
 
@@ -186,7 +182,7 @@ def try_out(plan: OpPlan, numbers: Sequence[Any]) -> bool:
     ]
     with client.numerics():
         traced = _jitted(plan).trace(*_arguments(plan, arrays, numbers))
-    tpu_limits.review(traced.jaxpr.jaxpr)
+    client.platform().review(traced.jaxpr.jaxpr)
     return bool(traced.out_info.checks)
 
 
@@ -247,7 +243,7 @@ def lower(
         return scalars[leaf.slot] if isinstance(leaf, Number) else leaf.value
 
     stream = tuple(scalars[-2:]) if signature.draws else None
-    op = Context(signature.results, signature.promoted, signature.precision, client.platform(), stream)
+    op = Context(signature.results, signature.promoted, signature.precision, stream)
     returned = signature.lowering.function(op, *map_leaves(fill, signature.template[: signature.inputs]))
     results = list(leaves(returned)) if isinstance(returned, list | tuple) else [returned]
     specs = signature.results

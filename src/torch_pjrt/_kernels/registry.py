@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_pjrt._device import install
+from torch_pjrt._device import streams
 from torch_pjrt._graph import operators
 from torch_pjrt._kernels import routing
 
@@ -189,4 +189,4 @@ def _apply() -> None:
             routing.route(op_symbol, dispatch_key, [node for node in reversed(nodes) if node.active])
 
 
-install.after_start.append(_apply)
+streams.after_start.append(_apply)

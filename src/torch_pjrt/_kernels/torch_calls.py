@@ -81,7 +81,7 @@ class _Program:
         remaining, seed = iter(arrays), lax.bitcast_convert_type(seed, np.int64)
         constants = [next(remaining) if is_given else None for is_given in self.segment.constants]
         numbers = [seed if number == _SEED else number for number in self.segment.numbers]
-        op = Context((), None, planner.matmul_precision(), client.platform(), None)
+        op = Context((), None, planner.matmul_precision(), None)
         results: list[Any] = replace(self.segment, constants=constants, numbers=numbers)(op, list(remaining))
         for code in op.codes:  # a JAX program cannot raise
             results = [jnp.where(code == PASSED, r, jnp.nan) if dtypes.is_inexact(r.dtype) else r for r in results]

@@ -37,7 +37,6 @@ class Context:
     results: tuple[Any, ...]  # a Spec for each result, as the CPU gives it, or None for an undefined one
     promoted: Any  # the dtype that torch promotes the first two arguments to
     precision: lax.Precision  # for matrix products and convolutions
-    platform: str
     stream: tuple[Any, ...] | None  # a random op's seed and offset
     checks: list[Check] = field(default_factory=list)
     codes: list[Array] = field(default_factory=list)

@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from torch_pjrt._lowering.cpu import reductions
 from torch_pjrt._lowering.sealing import sealed
-from torch_pjrt._runtime import client
+from torch_pjrt._runtime.forms import replaceable
 
 
 def under_any_options(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,15 +43,12 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Array]:
     primitive, params = equation.primitive, equation.params
     if primitive.name == "jit":
         return _jitted(params["jaxpr"], params["name"])(*operands)
-    if primitive in reductions.KINDS and client.platform() == "cpu":
-        return [_reduce_without_library(operands[0], params["axes"], *reductions.KINDS[primitive])]
-    results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    results = bind(equation, operands)
     if primitive is lax.convert_element_type_p and results.dtype.itemsize < 4:  # or XLA may skip the rounding
         return [sealed(results)]
     return results if primitive.multiple_results else [results]
 
 
-def _reduce_without_library(x: Array, axes: Sequence[int], combine: reductions.Combine, start_of: Any) -> Array:
-    """XLA gives a plain sum or maximum, with the ops before it, to YNNPACK, which gets many of them wrong."""
-    hidden = sealed if jnp.issubdtype(x.dtype, jnp.inexact) else lax.optimization_barrier
-    return lax.reduce(x, jnp.asarray(start_of(x.dtype), x.dtype), lambda a, b: hidden(combine(a, b)), axes)
+@replaceable
+def bind(equation: JaxprEqn, operands: list[Any]) -> Any:
+    return equation.primitive.bind(*operands, **equation.primitive.get_bind_params(equation.params))

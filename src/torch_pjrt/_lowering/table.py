@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from torch_pjrt._runtime.forms import replaceable
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -49,12 +51,12 @@ shipped: dict[Lowering, str] = {}
 
 
 def lowers(names: str, **options: Any) -> Callable[[F], F]:
-    """Register a function for the ops in `names`, which are separated by spaces."""
+    """Register a function for the ops in `names`, which are separated by spaces. A platform may replace it by name."""
 
     def register(function: F) -> F:
         for name in names.split():
             assert name not in lowerings, f"{name} has two lowerings"
-            lowerings[name] = Lowering(function, **options)
+            lowerings[name] = Lowering(replaceable(function, name), **options)
         return function
 
     return register

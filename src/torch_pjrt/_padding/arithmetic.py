@@ -6,10 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from torch_pjrt._lowering.cpu import library, padded_products, products
-from torch_pjrt._lowering.dtypes import is_floating
 from torch_pjrt._lowering.primitives import ELEMENTWISE
 from torch_pjrt._lowering.sizes import varies
+from torch_pjrt._padding import shortcuts
 from torch_pjrt._padding.arrays import NoRule, Padded, bound_of, full_axis, is_full, resized
 from torch_pjrt._padding.interpreter import Site, rule
 
@@ -101,11 +100,8 @@ def _product(site: Site, a: Padded, b: Padded, dimension_numbers: Any, **_: Any)
     if (product := _product_without_padding(site, a, b, dimension_numbers)) is not None:
         return Padded(product, free)
     a, b = site.bounds.filled(a, a_summed, 0), site.bounds.filled(b, b_summed, 0)  # both, as 0 * NaN is NaN
-    if library.serves(a.array, b.array) and is_floating(a.dtype):
-        settings = site.params["precision"], site.results[0].dtype
-        product = products.dot_general(jnp.asarray(a.array), jnp.asarray(b.array), dimension_numbers, *settings)
-    else:
-        product = site.bind(a, b)
+    product = shortcuts.product(a.array, b.array, dimension_numbers, site.params["precision"], site.results[0].dtype)
+    product = site.bind(a, b) if product is None else product
     return Padded(product, (*(a.axes[dim] for dim in a_batch), *free))
 
 
@@ -119,7 +115,7 @@ def _product_without_padding(site: Site, a: Padded, b: Padded, dimension_numbers
         return None
     factors = [(site.bounds.value(size), bound) for size, bound in a.axes[padded[0]]]
     summed = a_summed[0], b_summed[0]
-    return padded_products.product(a.array, b.array, summed, padded[0], factors, site.params["precision"])
+    return shortcuts.product_without_padding(a.array, b.array, summed, padded[0], factors, site.params["precision"])
 
 
 @rule("cholesky eig eigh geqrf householder_product lu lu_pivots_to_permutation qr svd triangular_solve fft")

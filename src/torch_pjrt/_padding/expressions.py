@@ -1,12 +1,12 @@
-"""Evaluates JAX's symbolic sizes. Their text is Python, and is all of them that JAX makes public."""
+"""Evaluates JAX's symbolic sizes. Their text has the syntax of Python, and is all of them that JAX makes public."""
 
+import ast
 import functools
 import itertools
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any
 
 import jax.numpy as jnp
@@ -77,21 +77,53 @@ _ON_RANGES = {
 }
 
 
+Formula = Callable[[Mapping[str, Any]], Any]  # of the variables and the functions, by their names
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Pow: operator.pow,
+    ast.Eq: operator.eq,
+    ast.GtE: operator.ge,
+}
+
+
+def _formula(node: ast.expr) -> Formula:
+    match node:
+        case ast.Constant(int(number)):
+            return lambda _: number
+        case ast.Name(name):
+            return operator.itemgetter(name)
+        case ast.UnaryOp(ast.USub(), operand):
+            return _applied(lambda _: operator.neg, [operand])
+        case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
+            return _applied(lambda _: _OPERATORS[type(sign)], [left, right])
+        case ast.Call(function, arguments):
+            return _applied(_formula(function), arguments)
+    raise ValueError(f"a size has a part that is not understood: {ast.unparse(node)}")
+
+
+def _applied(function: Formula, nodes: Sequence[ast.expr]) -> Formula:
+    arguments = list(map(_formula, nodes))
+    return lambda names: function(names)(*[each(names) for each in arguments])
+
+
 @functools.lru_cache(maxsize=4096)
-def _compiled(text: str) -> CodeType:
-    return compile(text.replace("^", "**"), "<size>", "eval")
+def _parsed(text: str) -> Formula:
+    return _formula(ast.parse(text.replace("^", "**"), mode="eval").body)
 
 
 def as_number(expression: Any, numbers: Mapping[str, int]) -> Any:
-    return eval(_compiled(str(expression)), _ON_NUMBERS, numbers)
+    """It may also be a comparison of two sizes."""
+    return _parsed(str(expression))({**_ON_NUMBERS, **numbers})
 
 
 def as_array(expression: Any, scalars: Mapping[str, Any]) -> Any:
-    return eval(_compiled(str(expression)), _ON_ARRAYS, scalars)
+    return _parsed(str(expression))({**_ON_ARRAYS, **scalars})
 
 
 def as_range(expression: Any, ranges: Mapping[str, Range]) -> Range:
-    return Range.of(eval(_compiled(str(expression)), _ON_RANGES, ranges))
+    return Range.of(_parsed(str(expression))({**_ON_RANGES, **ranges}))
 
 
 def with_names(message: str) -> str:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from torch_pjrt._lowering.cpu.fusion import updated_in_place
+from torch_pjrt._lowering import steering
 from torch_pjrt._lowering.sizes import varies
 from torch_pjrt._padding.arrays import (
     INDEX,
@@ -114,7 +114,7 @@ def placed(bounds: Bounds, x: Padded, update: Padded, starts: Sequence[Any]) -> 
         array = resized(array, dim, array.shape[dim] + patch.shape[dim] * (not is_full(update.axes[dim])))
     if (is_real := bounds.is_real(update.axes, partial)) is not None:
         patch = lax.select(is_real, patch, lax.dynamic_slice(array, starts, patch.shape))
-    return Padded(lax.slice(updated_in_place(array, patch, starts), [0] * array.ndim, x.array.shape), x.axes)
+    return Padded(lax.slice(steering.updated(array, patch, starts), [0] * array.ndim, x.array.shape), x.axes)
 
 
 def padded_along(bounds: Bounds, x: Padded, dim: int, fill: Any, low: Any, gap: int, size: Any) -> Padded:

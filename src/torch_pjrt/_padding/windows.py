@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch_pjrt._lowering.cpu import convolution, library
 from torch_pjrt._lowering.sizes import varies
+from torch_pjrt._padding import shortcuts
 from torch_pjrt._padding.arithmetic import identity_of
 from torch_pjrt._padding.arrays import Axis, Bounds, NoRule, Padded, bound_of, is_full
 from torch_pjrt._padding.interpreter import Site, rule
@@ -60,11 +60,9 @@ def _convolution(
         window = _dilated(kernel.array.shape[kernel_dims[2 + place]], rhs_dilation[place])
         length = _dilated(x.array.shape[dim], dilations[place])
         widths.append(_widths(low, length, axes[-1], window, window_strides[place]))
-    if library.serves(x.array, kernel.array):
-        geometry = window_strides, widths, dilations, rhs_dilation, dimension_numbers
-        settings = feature_group_count, batch_group_count, site.params["precision"], site.results[0].dtype
-        array = convolution.conv_general_dilated(x.array, kernel.array, *geometry, *settings)
-    else:
+    geometry = window_strides, widths, dilations, rhs_dilation, dimension_numbers
+    settings = feature_group_count, batch_group_count, site.params["precision"], site.results[0].dtype
+    if (array := shortcuts.convolution(x.array, kernel.array, *geometry, *settings)) is None:
         array = site.bind(x, kernel, padding=tuple(widths), lhs_dilation=tuple(dilations))
     return Padded(array, tuple(axes[result_dims.index(dim)] for dim in x.dims))
 

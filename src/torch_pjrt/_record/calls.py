@@ -82,7 +82,7 @@ def number_types(call: Call, lowering: Lowering, results: Sequence[Spec | None])
     Python's numbers are doubles, which TPUs emulate and most GPUs are slow at. So there the host rounds them,
     unless a tensor is a double too, or a result is of integers, which 2.0**24 + 1 must reach whole.
     """
-    if client.platform() == "cpu" or not (lowering in shipped or lowering.takes_rounded_numbers):
+    if client.platform().has_fast_doubles or not (lowering in shipped or lowering.takes_rounded_numbers):
         return lambda dtype: dtype
     made = [spec.dtype for spec in results if spec is not None]
     given = [operand.view.array_dtype for operand in call.operands]

@@ -17,7 +17,7 @@ from torch_pjrt._graph.graph import Graph
 from torch_pjrt._graph.plans import fence
 from torch_pjrt._passes import loops, overlap
 from torch_pjrt._record import endings
-from torch_pjrt._runtime import client, events, settings, tuning
+from torch_pjrt._runtime import client, events, settings
 from torch_pjrt._runtime.options import Options
 from torch_pjrt._shim import native
 
@@ -238,7 +238,7 @@ def before_backward() -> None:
     recorder = current()
     if recorder.policy.automatic_cuts and not recorder.captures and not ArrayType.any_on_mesh:
         for device, tape in list(recorder.tapes.items()):
-            forward, unit = tape.recording.plans(), tuning.work_of_recording(client.platform())
+            forward, unit = tape.recording.plans(), client.platform().work_of_recording
             if state_of(device).history.has_first_sizes(forward) and overlap.is_worth_starting(forward, unit):
                 recorder.cut("the forward pass can run while the backward pass is recorded", device)
 

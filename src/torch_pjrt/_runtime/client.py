@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_sing
 
 from torch_pjrt._runtime import peers
 from torch_pjrt._runtime.metrics import counts
+from torch_pjrt._runtime.platform import Platform, named
 
 _SMALLEST_UNCACHED = 1 << 12  # bytes. Avoiding JAX's cache would slow the read of a loss or a token.
 
@@ -30,8 +31,8 @@ def prefer_platform(name: str) -> None:
 
 
 @functools.cache
-def platform() -> str:
-    return devices()[0].platform
+def platform() -> Platform:
+    return named(devices()[0].platform)
 
 
 @functools.cache
@@ -41,15 +42,12 @@ def sharding_of(index: int) -> Sharding:
 
 @functools.cache
 def device_memory() -> int:
-    """The bytes that one device can hold. If the plugin does not say, a huge number that any mesh can multiply."""
-    if platform() == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return (devices()[0].memory_stats() or {}).get("bytes_limit", 1 << 44)
+    return platform().device_memory(devices()[0])
 
 
 def total_memory() -> int:
     """The bytes that one tensor can take, if it is sharded over every device."""
-    return device_memory() * (jax.process_count() if platform() == "cpu" else jax.device_count())
+    return device_memory() * (jax.process_count() if platform().is_host else jax.device_count())
 
 
 @contextlib.contextmanager

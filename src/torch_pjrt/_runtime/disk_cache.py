@@ -22,7 +22,7 @@ import jaxlib
 import torch
 from jax.experimental import serialize_executable as serialization
 
-from torch_pjrt._runtime import client, settings, tuning
+from torch_pjrt._runtime import client, settings
 
 MOST_BYTES = 2 << 30
 MOST_ENTRIES = 4096
@@ -132,10 +132,10 @@ def _flags() -> str:
 
 @functools.cache
 def _topology() -> list[Any]:
-    """How the devices are joined decides a program's collectives, and the cores how the CPU platform splits work."""
+    """How the devices are joined decides a program's collectives."""
     names = ("id", "process_index", "coords", "core_on_chip", "slice_index")
     return [
-        tuning.threads(),
+        client.platform().cache_key(),
         *([getattr(device, name, None) for name in names] for device in jax.devices()),
     ]
 

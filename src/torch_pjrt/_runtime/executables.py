@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import NamedSharding, Sharding
 
-from torch_pjrt._runtime import client, disk_cache, options, tuning
+from torch_pjrt._runtime import client, disk_cache, options
 from torch_pjrt._runtime.metrics import counts
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ def obtain(
 
     @functools.cache
     def lower_once() -> tuple[jax.stages.Lowered, T, str]:
-        with tuning.lowering_for(devices):
+        with client.platform().lowering_for(devices):
             lowered, notes = lower()
         on_notes(notes)
         text = lowered.as_text() if is_kept else ""
@@ -66,7 +66,7 @@ def obtain(
         start = time.perf_counter()
         compiled = _compile(lowered, overrides)
         seconds = time.perf_counter() - start
-    tuning.release_freed_memory()
+    client.platform().after_compile()
     counts.compiles += 1
     counts.compile_seconds += seconds
     if entry is not None:
@@ -85,12 +85,11 @@ def calls_python(program_text: str) -> bool:
 
 def _library_calls(program_text: str) -> set[str]:
     """Those that JAX has to prepare. Our own are ready once the lowerings are loaded."""
-    return set(re.findall(r"custom_call @([\w.$]+)", program_text)) - {tuning.LIBRARY_CALL, tuning.SUBNORMALS_CALL}
+    return set(re.findall(r"custom_call @([\w.$]+)", program_text)) - client.platform().own_calls
 
 
 def _compile(lowered: jax.stages.Lowered, overrides: dict[str, Any]) -> jax.stages.Compiled:
-    if client.platform() == "tpu" and "complex<f64>" in lowered.as_text():  # its compiler would end the process
-        raise NotImplementedError("a TPU has no complex128")
+    client.platform().before_compile(lowered)
     with client.numerics():
         return lowered.compile(overrides)
 

@@ -1,6 +1,5 @@
 """Makes sure of a program's memory before its launch. One that runs out has already been given its donated inputs."""
 
-import contextlib
 import functools
 import math
 from dataclasses import dataclass
@@ -13,11 +12,11 @@ import torch
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from torch_pjrt._runtime import client, tuning
+from torch_pjrt._runtime import client
+from torch_pjrt._runtime.forms import replaceable
 
 SMALLEST_CHECKED = 16 << 20
 _SMALLEST_REHEARSED = 1 << 20
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass
@@ -53,10 +52,11 @@ def require_fit(needs: Needs) -> None:
 
 def is_free(needs: Needs, devices: list[Any]) -> bool:
     """Return whether each of these devices can allocate what the program needs now."""
-    if needs.allocated < SMALLEST_CHECKED:
-        return True
-    if client.platform() == "cpu":
-        return _is_free_on_host(needs.allocated * len(devices))
+    return needs.allocated < SMALLEST_CHECKED or has_room(needs, devices)
+
+
+@replaceable
+def has_room(needs: Needs, devices: list[Any]) -> bool:
     reports = [_report_of(device) for device in devices]
     in_use = max(report.get("bytes_in_use", 0) for report in reports)
     room = min(report.get("bytes_limit", 1 << 62) for report in reports) - in_use
@@ -96,30 +96,6 @@ def _allocator(sizes: tuple[int, ...], devices: tuple[Any, ...]) -> Any:
     return jax.jit(lambda: [lax.empty((size,), np.uint8) for size in sizes], out_shardings=everywhere)
 
 
-def _is_free_on_host(nbytes: int) -> bool:
-    try:
-        np.empty(nbytes, np.uint8)  # finds the process's own limits. Its pages are never touched.
-    except MemoryError:
-        return False
-    if nbytes <= _free_on_host():
-        return True
-    tuning.release_freed_memory()
-    return nbytes <= _free_on_host()
-
-
 def is_short_of_mappings() -> bool:
     """Return whether over half are used. Each kernel for the CPU takes three, and XLA aborts if there are none."""
     return 2 * Path("/proc/self/maps").read_bytes().count(b"\n") > int(Path("/proc/sys/vm/max_map_count").read_text())
-
-
-def _free_on_host() -> int:
-    """Linux grants more than it has, and then kills the process that uses it."""
-    free = _figures(Path("/proc/meminfo"))["MemAvailable:"] << 10
-    with contextlib.suppress(OSError, ValueError):  # there is no container, or it has no limit
-        room = int((_CGROUP / "memory.max").read_text()) - int((_CGROUP / "memory.current").read_text())
-        free = min(free, room + _figures(_CGROUP / "memory.stat")["file"])
-    return free
-
-
-def _figures(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

@@ -10,38 +10,29 @@ import jax
 import numpy as np
 
 from torch_pjrt._runtime import client
+from torch_pjrt._runtime.platform import Options as Options
+from torch_pjrt._runtime.platform import Setting as Setting
 
-Setting = bool | int | float | str
-Options = tuple[tuple[str, Setting], ...]
-
-_DISABLED_PASSES = "xla_disable_hlo_passes"
+DISABLED_PASSES = "xla_disable_hlo_passes"
 # Each of our options guards values. Beside its setting is what happens without it.
 _GUARDS: dict[str, tuple[Setting, str]] = {
     "xla_allow_excess_precision": (False, "fused bfloat16 ops skip torch's rounding between them"),
 }
-_CPU_GUARDS: dict[str, tuple[Setting, str]] = {
-    "xla_cpu_enable_fast_min_max": (False, "maximum and minimum lose NaN"),
-    "xla_cpu_experimental_ynn_fusion_type": ("", "large reductions can lose NaN, give wrong values or crash"),
-    "xla_cpu_ftz": (False, "subnormal numbers become zero"),
-    # `_lowering/sealing.py` stops the rules that are known. Only this platform can do without all of them.
-    # With no simplifier to tidy up after it, the second pass piles up transposes until the compiler's stack overflows.
-    _DISABLED_PASSES: ("algsimp,reshape-mover", "XLA's simplifier can change values"),
-}
 
 
 def _guards() -> dict[str, tuple[Setting, str]]:
-    return _GUARDS | _CPU_GUARDS if client.platform() == "cpu" else _GUARDS
+    return _GUARDS | dict(client.platform().guards)
 
 
 def with_defaults(options: Options) -> dict[str, Setting]:
     """The passes that the user disables are added to ours."""
-    ours = _defaults().get(_DISABLED_PASSES)
+    ours = _defaults().get(DISABLED_PASSES)
     return _defaults() | dict(without_pass(options, str(ours)) if ours else options)
 
 
 def without_pass(options: Options, name: str) -> Options:
     given = dict(options)
-    given[_DISABLED_PASSES] = ",".join(filter(None, [name, str(given.get(_DISABLED_PASSES, ""))]))
+    given[DISABLED_PASSES] = ",".join(filter(None, [name, str(given.get(DISABLED_PASSES, ""))]))
     return tuple(sorted(given.items()))
 
 
@@ -60,7 +51,7 @@ def _defaults() -> dict[str, Setting]:
 def _warn_of_lost_guards(options: Options) -> None:
     for name, value in options:
         setting, risk = _guards().get(name, (value, ""))
-        if value != setting and name != _DISABLED_PASSES:
+        if value != setting and name != DISABLED_PASSES:
             warnings.warn(f"With the compile option {name}={value!r}, {risk}.", stacklevel=5)
 
 

@@ -13,6 +13,7 @@ import torch.multiprocessing
 from torch_pjrt._compat.xla import world
 from torch_pjrt._device import module
 from torch_pjrt._distributed import cluster, loopback
+from torch_pjrt._runtime import platform
 
 _SURVEY = "import jax; print(jax.default_backend(), jax.local_device_count())"
 
@@ -61,13 +62,13 @@ def _process_count(wanted: int | None) -> int:
     survey = subprocess.run([sys.executable, "-c", _SURVEY], env=environment, capture_output=True, text=True)
     if survey.returncode:
         raise RuntimeError(f"launch found no PJRT device. Check JAX_PLATFORMS.\n{survey.stderr[-1000:]}")
-    platform, found = survey.stdout.split()[-2:]
+    name, found = survey.stdout.split()[-2:]
     count = int(found) if wanted is None else wanted
     if not 0 < count <= int(found):
         raise ValueError(f"nprocs is {count}, but there are {found} devices.")
-    if count > 1 and platform not in ("cpu", "gpu"):
+    if count > 1 and not platform.named(name).splits_between_processes:
         raise NotImplementedError(
-            f"launch cannot share the {platform} devices of a host between processes. Use all of them from one "
+            f"launch cannot share the {name} devices of a host between processes. Use all of them from one "
             "process, with torch_xla.runtime.use_spmd(), or one of them, with debug_single_process=True."
         )
     return count

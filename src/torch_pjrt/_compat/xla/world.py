@@ -13,6 +13,8 @@ from typing import Any, TextIO
 
 import torch.distributed as dist
 
+from torch_pjrt._runtime import platform
+
 launch_store: dist.Store | None = None  # in the processes that `launch` started
 _is_spmd = False
 
@@ -101,4 +103,4 @@ def _start(rank: int, size: int) -> list[Any]:
 
 
 def device_type_of(device: Any) -> str:
-    return "CUDA" if device.platform == "gpu" else device.platform.upper()
+    return platform.named(device.platform).name

@@ -37,7 +37,7 @@ def _prefers_math() -> bool:
 def _allows_library(mask: Tensor | None) -> bool:
     if mask is not None and mask.requires_grad and torch.is_grad_enabled():
         return False  # none gives this gradient, and their statistics are too coarse beside a mask's huge numbers
-    return torch._C._get_cudnn_sdp_enabled() if client.platform() == "gpu" else torch._C._get_flash_sdp_enabled()
+    return (kernel := client.platform().attention) is not None and kernel.is_enabled()
 
 
 def _attention(

@@ -20,7 +20,6 @@ from torch_pjrt._graph.plans import digest_of
 from torch_pjrt._lowering.attention import blockwise, flex
 from torch_pjrt._lowering.table import Lowering
 from torch_pjrt._record import capture, planner, recorder
-from torch_pjrt._runtime import client
 
 MOST_FUNCTIONS = 256
 _XLA, _AUTOCAST = torch._C.DispatchKey.XLA, torch._C._dispatch_key_parse("AutocastXLA")
@@ -128,7 +127,7 @@ def _on_a_tile(call: _Call, function: Callable[..., list[Tensor]], arrays: int) 
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
     query = call.query
-    shape = (*query.shape[:2], *blockwise.tile_shape(client.platform(), query.shape[2], call.key.shape[2]))
+    shape = (*query.shape[:2], *blockwise.tile_shape(query.shape[2], call.key.shape[2]))
     positions = [query.new_empty(size, dtype=torch.int32) for size in shape]
     tiles = [query.new_empty(shape, dtype=torch.promote_types(query.dtype, torch.float32)) for _ in range(arrays)]
     buffers = [x.new_empty(x.shape) if isinstance(x, Tensor) else x for x in call.buffers]

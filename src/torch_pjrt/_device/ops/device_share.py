@@ -39,7 +39,7 @@ def _function_for(label: str, stage: Stage, is_check: bool, **settings: Hashable
     def prepare(tensors: list[torch.Tensor], _numbers: list[Any]) -> tuple[Lowering, list[View]]:
         if is_check:
             return lowering, [View.contiguous(tuple(tensors[0].shape), tensors[0].dtype)]
-        op = Context((), None, lax.Precision.HIGHEST, client.platform(), None)
+        op = Context((), None, lax.Precision.HIGHEST, None)
         arrays = [jax.ShapeDtypeStruct(tuple(tensor.shape), dtypes.to_numpy(tensor.dtype)) for tensor in tensors]
         with client.numerics():
             results = jax.eval_shape(functools.partial(stage, op, **settings), *arrays)

@@ -13,7 +13,7 @@ from torch_pjrt._graph.array_types import ArrayType
 from torch_pjrt._graph.views import View
 from torch_pjrt._lowering.context import Unsupported
 from torch_pjrt._record import recorder
-from torch_pjrt._runtime import client, tuning
+from torch_pjrt._runtime import client
 from torch_pjrt._shim import native
 
 # Smaller uploads wait on the host and go with the first program that uses them, which is quicker.
@@ -33,7 +33,7 @@ def copy(target: torch.Tensor, source: Any, _non_blocking: bool) -> Any:
     if target.is_meta:
         return target
     if not target.is_xla:
-        tuning.copy_on_host(target, host_view(source, "a tensor was copied to the host"))
+        client.platform().copy_on_host(target, host_view(source, "a tensor was copied to the host"))
         return target
     if source.is_xla:
         return target.copy_(_moved(source, target.device))
@@ -74,7 +74,7 @@ def upload(target: torch.Tensor, source: torch.Tensor) -> None:
     storage_id, nbytes, _ = native.locate(target)
     view = View.of(target, nbytes)
     staging = torch.empty(nbytes, dtype=torch.uint8, device="cpu")  # a copy: the array may alias it for good
-    tuning.copy_on_host(staging.view(target.dtype).as_strided(target.shape, target.stride()), source)
+    client.platform().copy_on_host(staging.view(target.dtype).as_strided(target.shape, target.stride()), source)
     try:
         array: Any = staging.numpy().view(view.array_dtype).reshape(view.memory_shape)
     except Unsupported:  # a dtype that XLA lacks can still be stored
@@ -105,7 +105,7 @@ def host_view(tensor: torch.Tensor, reason: str) -> torch.Tensor:
     if tensor.numel() == 0:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
     storage_id, nbytes, offset = native.locate(tensor)
-    if client.platform() != "cpu" and nbytes > max(1 << 20, 4 * tensor.nbytes):
+    if not client.platform().is_host and nbytes > max(1 << 20, 4 * tensor.nbytes):
         return host_view(tensor.clone(), reason)
     recorder.raise_due(reason, but_for=tensor.device.index)
     with recorder.lock_of(tensor.device.index):

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from torch_pjrt._kernels.jax_ops import jax_op
 from torch_pjrt._kernels.pallas import blocks
+from torch_pjrt._runtime import client
 
 
 def attention(
@@ -31,7 +32,7 @@ def attention(
     enable_gqa: bool = False,
 ) -> Any:
     """Declines dropout, a mask that needs a gradient, and anything but four dimensions that agree."""
-    if dropout_p or not (_agree(query, key, value, enable_gqa) and blocks.can_launch()):
+    if dropout_p or not (_agree(query, key, value, enable_gqa) and client.platform().runs_pallas()):
         return NotImplemented
     scores = (*query.shape[:3], key.shape[2])
     if attn_mask is None:

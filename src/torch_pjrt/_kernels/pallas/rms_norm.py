@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 
 from torch_pjrt._kernels.jax_ops import jax_op
 from torch_pjrt._kernels.pallas import blocks
+from torch_pjrt._runtime import client
 
 _BLOCK_ELEMENTS = 1 << 15
 
@@ -21,7 +22,7 @@ def rms_norm(
     input: torch.Tensor, normalized_shape: Sequence[int], weight: torch.Tensor | None = None, eps: float | None = None
 ) -> Any:
     shape = tuple(normalized_shape)
-    if not blocks.can_launch():
+    if not client.platform().runs_pallas():
         return NotImplemented
     fits = weight is None or (weight.shape, weight.dtype, weight.device) == (shape, input.dtype, input.device)
     if not (fits and shape and input.shape[-len(shape) :] == shape and input.dtype in blocks.DTYPES and input.numel()):

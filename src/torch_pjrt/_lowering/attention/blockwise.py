@@ -27,16 +27,15 @@ from torch_pjrt._lowering.attention.tiles import (
 )
 from torch_pjrt._lowering.context import PASSED
 from torch_pjrt._lowering.dtypes import opmath
+from torch_pjrt._runtime import client
 
 T = TypeVar("T")
-CPU_SIDE = 256  # of a tile, whose scores should stay in the cache
-ACCELERATOR_SIDE = 1024  # there a step of a loop costs more
-MOST_SPARSE_TILES_UNSKIPPED = 64  # on a GPU. Beyond this, hidden tiles would be most of the arithmetic.
+MOST_SPARSE_TILES_UNSKIPPED = 64  # where skipping makes the host wait. Beyond this, most tiles would be hidden.
 
 
-def tile_shape(platform: str, queries: Any, keys: Any) -> tuple[int, int]:
+def tile_shape(queries: Any, keys: Any) -> tuple[int, int]:
     """Where one length is short, the tile takes more of the other."""
-    side, queries, keys = CPU_SIDE if platform == "cpu" else ACCELERATOR_SIDE, sizes.bound(queries), sizes.bound(keys)
+    side, queries, keys = client.platform().attention_tile_side, sizes.bound(queries), sizes.bound(keys)
     if min(queries, keys) <= side // 8 or queries * keys <= side * side:
         return queries, keys
     return _even_share(queries, side * side // min(keys, side)), _even_share(keys, side * side // min(queries, side))
@@ -47,8 +46,8 @@ def _even_share(length: int, most: int) -> int:
     return min(length, -(-length // (count * multiple)) * multiple)
 
 
-def is_one_tile(platform: str, queries: Any, keys: Any) -> bool:
-    return tile_shape(platform, queries, keys) == (sizes.bound(queries), sizes.bound(keys))
+def is_one_tile(queries: Any, keys: Any) -> bool:
+    return tile_shape(queries, keys) == (sizes.bound(queries), sizes.bound(keys))
 
 
 @dataclass(frozen=True)
@@ -80,15 +79,14 @@ class _Grid:
     keys: _Blocks
 
     @classmethod
-    def of(cls, attention: Attention, query: Array, key: Array) -> "_Grid":
-        rows, columns = tile_shape(attention.op.platform, query.shape[2], key.shape[2])
+    def of(cls, query: Array, key: Array) -> "_Grid":
+        rows, columns = tile_shape(query.shape[2], key.shape[2])
         return cls(_Blocks(query.shape[2], rows), _Blocks(key.shape[2], columns))
 
     def fold(self, attention: Attention, step: Callable[[Tile, T], T], start: T) -> T:
         """Run `step` on the tiles that may hold a visible score."""
         is_sparse = attention.rule.is_sparse and self.queries.count * self.keys.count > MOST_SPARSE_TILES_UNSKIPPED
-        # The host drives a GPU's loops. Unless it knows the count, it waits for the device at each turn.
-        has_known_count = attention.op.platform == "gpu" and not is_sparse
+        has_known_count = client.platform().waits_to_branch and not is_sparse
         numbers, count = self._listed(attention.rule) if has_known_count else self._found(attention.rule)
         return lax.fori_loop(np.int32(0), count, lambda turn, state: step(self._tile(numbers[turn]), state), start)
 
@@ -132,10 +130,10 @@ def _ungrouped(x: Array, heads: Any) -> Array:
 
 def forward(attention: Attention, query: Array, key: Array, value: Array) -> tuple[list[Array], Array | None]:
     """The result with each query's largest score and total, and the code of the rule's checks."""
-    if is_one_tile(attention.op.platform, query.shape[2], key.shape[2]):
+    if is_one_tile(query.shape[2], key.shape[2]):
         softmax, code = attention.forward(query, key, value, Tile(Span(query.shape[2]), Span(key.shape[2])))
         return softmax.finished(query.dtype), code
-    grid = _Grid.of(attention, query, key)
+    grid = _Grid.of(query, key)
     shapes = [(*query.shape[:3], value.shape[3]), query.shape[:3], query.shape[:3]]
     query, key, value = (sizes.to_bounds(_ungrouped(x, query.shape[1])) for x in (query, key, value))
 
@@ -158,7 +156,7 @@ def exact_statistics(attention: Attention, query: Array, key: Array, largest: Ar
     def recomputed() -> list[Array]:
         return forward(attention, query, key, key[..., :1])[0][1:]
 
-    if attention.op.platform == "gpu":  # the host would wait for the device to choose
+    if client.platform().waits_to_branch:
         return recomputed()
     is_coarse = (abs(largest) > LARGEST_EXACT_LOGARITHM) & (largest != -np.inf)
     return lax.cond(is_coarse.any(), recomputed, lambda: [largest, total])
@@ -167,12 +165,12 @@ def exact_statistics(attention: Attention, query: Array, key: Array, largest: Ar
 def backward(attention: Attention, saved: Saved, key: Array, value: Array, sources: Sequence[Array]) -> list[Array]:
     """The gradients of the queries, the keys, the values and `sources`, which are the rule's arrays that need one."""
     sources = [saved.query, key, value, *sources]
-    if is_one_tile(attention.op.platform, saved.query.shape[2], key.shape[2]):
+    if is_one_tile(saved.query.shape[2], key.shape[2]):
         tile = Tile(Span(saved.query.shape[2]), Span(key.shape[2]))
         sums = [jnp.zeros(source.shape, opmath(source.dtype)) for source in sources[3:]]
         *grads, sums = attention.backward(saved, key, value, tile, sums)
         return [grad.astype(source.dtype) for grad, source in zip([*grads, *sums], sources)]
-    grid = _Grid.of(attention, saved.query, key)
+    grid = _Grid.of(saved.query, key)
     key_heads, sources[1:3] = key.shape[1], [_ungrouped(x, saved.query.shape[1]) for x in (key, value)]
     saved, (key, value) = Saved(*map(sizes.to_bounds, saved)), map(sizes.to_bounds, sources[1:3])
 

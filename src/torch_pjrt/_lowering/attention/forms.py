@@ -12,26 +12,26 @@ import jax.numpy as jnp
 from jax import Array
 
 from torch_pjrt._lowering import sizes
-from torch_pjrt._lowering.attention import blockwise, cpu_flash, cudnn, isolation, tpu_flash
+from torch_pjrt._lowering.attention import blockwise, isolation
+from torch_pjrt._lowering.attention.kernels import Kernel
 from torch_pjrt._lowering.attention.masking import Masking
 from torch_pjrt._lowering.attention.tiles import Attention, Saved
 from torch_pjrt._lowering.context import Context, Spec
 from torch_pjrt._lowering.dtypes import opmath
-
-_KERNELS: dict[str, Any] = {"cpu": cpu_flash, "gpu": cudnn.BY_MASK, "tpu": tpu_flash.TpuFlash()}
+from torch_pjrt._runtime import client
 
 
 class _LibraryCall(NamedTuple):
-    kernel: Any
+    kernel: Kernel
     operands: list[Array]  # at their bounds: queries, keys, values and perhaps a mask
     options: dict[str, Any]
-    # For a kernel that is told the true lengths: the operands with their padding unfilled, and then those lengths.
-    unfilled: list[Array] | None
+    # For a kernel that is told the true lengths: the operands with the padding that it wants, and then those lengths.
+    with_lengths: list[Array] | None
 
 
 def forward(op: Context, query: Array, key: Array, value: Array, *options: Any) -> Sequence[Array]:
     masking, (scale, allows_library) = Masking(*options[:5]), options[5:]
-    call = _library_call(op, query, key, value, masking, scale) if allows_library else None
+    call = _library_call(query, key, value, masking, scale) if allows_library else None
     if call is None:
         attention = _in_xla(op, query, key, masking, scale)
         if masking.windows is None:
@@ -49,7 +49,7 @@ def forward(op: Context, query: Array, key: Array, value: Array, *options: Any) 
 
 def backward(op: Context, query: Array, key: Array, value: Array, *options: Any) -> Sequence[Array]:
     masking, (scale, allows_library, grad, results, mask_needs_grad) = Masking(*options[:5]), options[5:]
-    call = _library_call(op, query, key, value, masking, scale) if allows_library and not mask_needs_grad else None
+    call = _library_call(query, key, value, masking, scale) if allows_library and not mask_needs_grad else None
     if call is None:
         attention = _in_xla(op, query, key, masking, scale)
         return blockwise.backward(attention, Saved.of(query, grad, *results), key, value, options[:mask_needs_grad])
@@ -60,7 +60,7 @@ def backward(op: Context, query: Array, key: Array, value: Array, *options: Any)
     def portable(grad: Array, *rest: Array) -> Sequence[Array]:
         return backward(op, *_plain_arguments(rest[3:], **call.options), grad, rest[:3], False)
 
-    if call.kernel is cpu_flash and masking.mask is not None and masking.mask.dtype != bool:
+    if call.kernel.LOSES_TOTALS and masking.mask is not None and masking.mask.dtype != bool:
         results = [
             results[0],
             *blockwise.exact_statistics(_in_xla(op, query, key, masking, scale), query, key, *results[1:]),
@@ -72,35 +72,32 @@ def _in_xla(op: Context, query: Array, key: Array, masking: Masking, scale: Any)
     if scale is None:
         width = query.shape[3]
         scale = (jnp.asarray(width).astype(opmath(query.dtype)) if sizes.varies(width) else width) ** -0.5
-    is_one_tile = blockwise.is_one_tile(op.platform, query.shape[2], key.shape[2])
+    is_one_tile = blockwise.is_one_tile(query.shape[2], key.shape[2])
     return Attention(op, masking if is_one_tile else masking.at_bounds(), scale, masking.windows is not None)
 
 
-def _library_call(
-    op: Context, query: Array, key: Array, value: Array, masking: Masking, scale: float | None
-) -> _LibraryCall | None:
-    kernel: Any = _KERNELS.get(op.platform)
-    mask, keys = masking.mask, key.shape[2]
+def _library_call(query: Array, key: Array, value: Array, masking: Masking, scale: float | None) -> _LibraryCall | None:
+    kernel, mask, keys = client.platform().attention, masking.mask, key.shape[2]
     if kernel is None or masking.seed is not None or masking.windows is not None:
         return None
     if sizes.varies(*query.shape[1::2], *value.shape[1::2]):  # the heads or the widths
         return None
     if sizes.varies(keys) and not (masking.is_causal and keys == query.shape[2]):  # a mask must hide the padding
-        kernel = cudnn.BY_LENGTH if mask is None and kernel is cudnn.BY_MASK else kernel
         mask = jnp.ones((1, 1, 1, keys), bool) if mask is None else jnp.broadcast_to(mask, (*mask.shape[:3], keys))
     if mask is not None and not kernel.TAKES_MASKS:
         return None
     options = {"is_causal": masking.is_causal, "scale": query.shape[3] ** -0.5 if scale is None else scale}
-    bounded = [x if x is None else jax.ShapeDtypeStruct(_bounds(x), x.dtype) for x in (query, key, value, mask)]
-    if not kernel.serves(*bounded, **options):
-        return None
     masks = [] if mask is None else [masking._replace(mask=mask).at_bounds().mask]
-    unfilled: list[Any] | None = None
-    if kernel is cpu_flash and sizes.varies(query.shape[2], keys):
+    own_masks = masks if masking.mask is not None else []  # a kernel that takes masks also takes lengths
+    given: list[Any] = [query, key, value, *own_masks]
+    if not kernel.serves(*(jax.ShapeDtypeStruct(_bounds(x), x.dtype) for x in given), **options):
+        return None
+    with_lengths: list[Any] | None = None
+    if kernel.TAKES_MASKS and sizes.varies(query.shape[2], keys):
         lengths = jnp.stack([jnp.asarray(length).astype(jnp.int32) for length in (query.shape[2], keys)])
-        own_masks = masks if masking.mask is not None else []
-        unfilled = [*(sizes.to_bounds(x, None) for x in (query, key, value)), *own_masks, lengths]
-    return _LibraryCall(kernel, [*map(sizes.to_bounds, (query, key, value)), *masks], options, unfilled)  # type: ignore[list-item]
+        lengths = lengths[None, None]  # with the axes of the batch and the heads, as every operand has
+        with_lengths = [*(sizes.to_bounds(x, kernel.PADDING) for x in (query, key, value)), *own_masks, lengths]
+    return _LibraryCall(kernel, [*map(sizes.to_bounds, (query, key, value)), *masks], options, with_lengths)  # type: ignore[list-item]
 
 
 def _plain_arguments(operands: Sequence[Array], is_causal: bool, scale: float) -> tuple[Any, ...]:
@@ -116,8 +113,8 @@ def _either(call: _LibraryCall, by_library: Any, portable: Any, earlier: list[Ar
     """The `earlier` operands come before the call's own."""
     operands = [*map(sizes.to_bounds, earlier), *call.operands]
     forms, count = (by_library, portable), len(operands)
-    if call.unfilled is not None:  # each form gets operands of its own, and XLA drops the other's
-        operands += [*(sizes.to_bounds(x, None) for x in earlier), *call.unfilled]
+    if call.with_lengths is not None:  # each form gets operands of its own, and XLA drops the other's
+        operands += [*(sizes.to_bounds(x, call.kernel.PADDING) for x in earlier), *call.with_lengths]
         forms = (
             lambda *given: by_library(*given[count:-1], lengths=given[-1]),
             lambda *given: portable(*given[:count]),

@@ -16,6 +16,7 @@ from torch_pjrt._lowering.attention.isolation import finite_part
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import opmath
 from torch_pjrt._lowering.sealing import rounded
+from torch_pjrt._runtime import client
 
 LARGEST_EXACT_LOGARITHM = 512  # float32 rounds it by 3e-5, and each weight is then off by as much
 
@@ -165,7 +166,7 @@ class Attention(NamedTuple):
 
     def _product(self, a: Array, b: Array, a_axes: Sequence[int], b_axes: Sequence[int]) -> Array:
         wide = opmath(b.dtype)
-        dtype = wide if self.op.platform == "cpu" else b.dtype  # only an accelerator gains from rounding the weights
+        dtype = b.dtype if client.platform().has_fast_halves else wide
         axes = (a_axes, b_axes), ((0, 1), (0, 1))
         return lax.dot_general(a.astype(dtype), b.astype(dtype), axes, self.op.precision, wide)
 

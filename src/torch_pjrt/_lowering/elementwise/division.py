@@ -1,10 +1,10 @@
 """Division, at the platform's own speed or rounded as IEEE 754 says."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._runtime import client
+from torch_pjrt._runtime.forms import replaceable
 
 
 def divide(a: Array, b: Array) -> Array:
@@ -12,13 +12,11 @@ def divide(a: Array, b: Array) -> Array:
 
     Exactness costs a GPU float64, and a TPU the whole broadcast divisor. CUDA too multiplies by a number's reciprocal.
     """
-    return exact_divide(a, b) if client.platform() == "cpu" else lax.div(*jnp.broadcast_arrays(a, b))
+    return exact_divide(a, b) if client.platform().has_fast_exact_division else lax.div(*jnp.broadcast_arrays(a, b))
 
 
+@replaceable
 def exact_divide(a: Array, b: Array) -> Array:
     """XLA would multiply by the reciprocal of a broadcast divisor, and floor(41k / 41) would be off."""
-    if a.dtype == np.float32 and client.platform() == "gpu":
-        # There its float32 division is approximate. This rounds correctly, and LLVM does not narrow it again.
-        return (a.astype(np.float64) * (1 / b.astype(np.float64))).astype(a.dtype)
     a, b = jnp.broadcast_arrays(a, b)
     return lax.div(a, lax.optimization_barrier(b))

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_pjrt._lowering import steering
 from torch_pjrt._lowering.context import Context, Unsupported
-from torch_pjrt._lowering.cpu import fusion
 from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
 from torch_pjrt._lowering.elementwise import extremes
 from torch_pjrt._lowering.elementwise.division import divide, exact_divide
@@ -86,8 +86,12 @@ def _gcd(a: Array, b: Array) -> Array:
     return lax.while_loop(lambda pair: pair[0].any(), step, (a, b))[1]  # jnp.gcd never ends on the lowest integer
 
 
+def _never_repeated(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda x: steering.never_repeated(function(x))
+
+
 for _name in ["sin", "cos", "tan"]:
-    pointwise(_name, fusion.never_repeated(getattr(lax, _name)))
+    pointwise(_name, _never_repeated(getattr(lax, _name)))
 for _name in ["asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]:
     pointwise(_name, getattr(lax, _name))
 for _name in ["expm1", "log1p", "erf", "neg"]:

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torch_pjrt._lowering.context import Context, Unsupported
+from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.linalg.matrices import adjoint, diagonal, first_zero, row_order, wanted, zero_results
 from torch_pjrt._lowering.table import lowers
 
@@ -151,8 +151,6 @@ def eigh(op: Context, x: Array, triangle: str, with_vectors: bool) -> list[Array
 
 @lowers("linalg_eig _linalg_eigvals")
 def eig(op: Context, x: Array) -> list[Array]:
-    if op.platform not in ("cpu", "gpu"):
-        raise Unsupported("JAX finds the eigenvalues of a general matrix on CPUs and GPUs only")
     if x.size == 0:
         return zero_results(op)
     x = _finite(op, x, RuntimeError)

@@ -5,28 +5,23 @@ import numpy as np
 from jax import Array
 
 from torch_pjrt._lowering.context import Context
-from torch_pjrt._lowering.cpu import products
-from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath, widen
+from torch_pjrt._lowering.dtypes import convert, opmath, widen
 from torch_pjrt._lowering.elementwise.activations import gelu
 from torch_pjrt._lowering.numbers import Number
 from torch_pjrt._lowering.table import lowers
+from torch_pjrt._runtime.forms import replaceable
+
+
+@replaceable
+def rounded_product(op: Context, a: Array, b: Array, dtype: np.dtype, bias: Array | None = None) -> Array:
+    """Return `a @ b + bias`, which is rounded to `dtype` only once."""
+    total = jnp.matmul(a, b, precision=op.precision, preferred_element_type=opmath(a.dtype))
+    return convert(total if bias is None else total + convert(bias, total.dtype), dtype)
 
 
 def product(op: Context, a: Array, b: Array) -> Array:
-    """`a @ b`, not yet rounded to half precision."""
-    if _is_for_cpu_forms(op, a, b):
-        return _on_cpu(op, a, b, opmath(a.dtype))
-    return jnp.matmul(a, b, precision=op.precision, preferred_element_type=opmath(a.dtype))
-
-
-def _is_for_cpu_forms(op: Context, a: Array, b: Array) -> bool:
-    return op.platform == "cpu" and is_inexact(a.dtype) and a.dtype == b.dtype and a.shape[:-2] == b.shape[:-2]
-
-
-def _on_cpu(op: Context, a: Array, b: Array, dtype: np.dtype, bias: Array | None = None) -> Array:
-    batch = tuple(range(a.ndim - 2))
-    inner = ((a.ndim - 1,), (len(batch),))
-    return products.dot_general(a, b, (inner, (batch, batch)), op.precision, dtype, bias)
+    """Return `a @ b`, not yet rounded to half precision."""
+    return rounded_product(op, a, b, opmath(a.dtype))
 
 
 def _is_one(factor: Number) -> bool:
@@ -45,7 +40,7 @@ def _scaled_sum(op: Context, bias: Array, total: Array, beta: Number, alpha: Num
 
 @lowers("mm bmm mv dot mm.dtype bmm.dtype")
 def matmul(op: Context, a: Array, b: Array, _dtype: object = None) -> Array:
-    return _on_cpu(op, a, b, op.dtype) if _is_for_cpu_forms(op, a, b) else convert(product(op, a, b), op.dtype)
+    return rounded_product(op, a, b, op.dtype)
 
 
 @lowers("_int_mm")
@@ -55,8 +50,8 @@ def integer_matmul(op: Context, a: Array, b: Array) -> Array:
 
 @lowers("addmm addmv baddbmm", constant=["beta", "alpha"])
 def add_product(op: Context, bias: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
-    if _is_for_cpu_forms(op, a, b) and _is_one(beta) and _is_one(alpha):
-        return _on_cpu(op, a, b, op.dtype, bias)
+    if _is_one(beta) and _is_one(alpha):
+        return rounded_product(op, a, b, op.dtype, bias)
     return _scaled_sum(op, bias, product(op, a, b), beta, alpha)
 
 

@@ -12,6 +12,7 @@ from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import convert, is_inexact, opmath
 from torch_pjrt._lowering.elementwise.division import exact_divide
 from torch_pjrt._lowering.table import lowers
+from torch_pjrt._runtime import client
 
 _USUAL_BETA = 12.0
 
@@ -31,7 +32,7 @@ def zero(op: Context, *_: Any) -> Array:
 @lowers("arange.start_step arange.start_out range.out", runtime=["*"], plans_each_value=True)
 def arange(op: Context, start: Array | int, _end: Array, step: Array | int, *_: Any) -> Array:
     exact = np.dtype(np.float64 if is_inexact(op.dtype) else np.int64)
-    if op.platform != "cpu" and is_inexact(op.dtype):
+    if is_inexact(op.dtype) and not client.platform().has_fast_doubles:
         exact = opmath(op.dtype)  # as on CUDA
     positions = lax.iota(exact, math.prod(op.shape)).reshape(op.shape)
     return convert(convert(start, exact) + convert(step, exact) * positions, op.dtype)

@@ -4,25 +4,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.axes import repeated
-from torch_pjrt._lowering.context import Context, Unsupported
-from torch_pjrt._lowering.cpu import convolution as on_cpu
-from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
+from torch_pjrt._lowering.context import Context
+from torch_pjrt._lowering.dtypes import convert, widen
 from torch_pjrt._lowering.spatial.conv_geometry import Convolution, with_bias
 from torch_pjrt._lowering.table import lowers
+from torch_pjrt._runtime import client
+from torch_pjrt._runtime.forms import replaceable
+
+
+@replaceable
+def convolver(dtype: np.dtype) -> type[Convolution]:
+    return Convolution
 
 
 def _describe(
     op: Context, image: tuple[int, ...], features: tuple[int, ...], weight: Array, *geometry: Any
 ) -> Convolution:
-    if op.platform == "gpu" and not is_inexact(weight.dtype):
-        raise Unsupported("cuDNN has no such convolution of integers")
     stride, padding, dilation = (repeated(values, weight.ndim - 2) for values in geometry[:3])
-    form = on_cpu.Fastest if op.platform == "cpu" else Convolution
-    return form(image, features, weight.shape, stride, padding, dilation, geometry[3], op.precision)
+    return convolver(weight.dtype)(image, features, weight.shape, stride, padding, dilation, geometry[3], op.precision)
 
 
 def _at_bounds(conv: Convolution) -> Convolution:
@@ -55,7 +59,7 @@ def convolution(
     conv = _describe(op, image, features, weight, stride, padding, dilation, groups)
     if not transposed:
         return convert(conv.features(x, weight, bias), op.dtype)
-    if bias is not None and op.platform == "cpu":  # half precision is rounded once, after the bias
+    if bias is not None and not client.platform().has_fast_halves:  # half precision is rounded once, after the bias
         x, weight = widen(x), widen(weight)
     return convert(with_bias(_image_gradient(conv, x, weight), bias), op.dtype)
 

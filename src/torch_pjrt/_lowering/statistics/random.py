@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._lowering.context import Context
-from torch_pjrt._lowering.cpu import threefry
 from torch_pjrt._lowering.dtypes import FLOAT32, convert, is_inexact, opmath, widen
 from torch_pjrt._lowering.table import lowers
+from torch_pjrt._runtime.forms import replaceable
 
+uniform_numbers = replaceable(jax.random.uniform)
 _lowers_range = functools.partial(lowers, overwrites=True, runtime=["from", "to"], plans_each_value=True)
 
 
@@ -24,10 +25,7 @@ def _sampling_dtype(op: Context) -> np.dtype:
 
 def _uniform(op: Context, dtype: np.dtype, shape: tuple[int, ...] | None = None) -> Array:
     """In [0, 1)."""
-    shape = op.shape if shape is None else shape
-    if op.platform == "cpu" and threefry.serves(shape, dtype):
-        return threefry.uniform(op.key(), shape)
-    return jax.random.uniform(op.key(), shape, dtype)
+    return uniform_numbers(op.key(), op.shape if shape is None else shape, dtype)
 
 
 def _exponential(op: Context, dtype: np.dtype, shape: tuple[int, ...] | None = None) -> Array:
@@ -153,24 +151,8 @@ def poisson(op: Context, rate: Array, _generator: None) -> Array:
     return convert(jnp.where(is_small, small, jnp.round(rate + lax.sqrt(rate) * z + (z * z - 1) / 6)), op.dtype)
 
 
-def _binomial_in_float32(op: Context, count: Array, p: Array) -> Array:
-    """JAX's sampler is off at large counts. There the normal limit is close, or else only the mean matters."""
-    small_key, large_key = jax.random.split(op.key())
-    rare = jnp.minimum(p, 1 - p)
-    mean, variance, trials = count * rare, count * rare * (1 - rare), jnp.minimum(count, 2.0**17)
-    is_small = variance < 1e3
-    chance = jnp.where(is_small & (trials < count), mean / trials, rare)
-    small = jax.random.binomial(small_key, trials, chance, op.shape, FLOAT32)
-    z = jax.random.normal(large_key, op.shape, FLOAT32)
-    sample = jnp.where(is_small, small, jnp.round(mean + lax.sqrt(variance) * z + (1 - 2 * rare) * (z * z - 1) / 6))
-    return jnp.where(p > 0.5, count - sample, sample)
-
-
 @lowers("binomial")
 def binomial(op: Context, count: Array, p: Array, _generator: None) -> Array:
-    if op.platform == "tpu" and op.dtype != np.float64:  # whose emulated logarithms take over a minute to compile
-        count, p = jnp.floor(jnp.maximum(widen(count), 0)), jnp.clip(widen(p), 0, 1)
-        return convert(_binomial_in_float32(op, count, p), op.dtype)
     count, p = (convert(x, np.dtype(np.float64)) for x in (count, p))
     sample = jax.random.binomial(op.key(), jnp.maximum(count, 0), jnp.clip(p, 0, 1), op.shape, np.float64)
     return convert(sample, op.dtype)

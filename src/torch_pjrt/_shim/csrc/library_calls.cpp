@@ -1,4 +1,4 @@
-// Lets a program on the CPU platform call torch's CPU kernels. _lowering/cpu/library.py writes what is read here.
+// Lets a program on the CPU platform call torch's CPU kernels. _platforms/cpu/library.py writes what is read here.
 //
 // A call comes in pieces, which XLA's own threads share out, and each piece runs on one thread. So OpenMP never
 // starts a team here: its idle threads would spin against XLA's, and change how those of the user's CPU code wait.

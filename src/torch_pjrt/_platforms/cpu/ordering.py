@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-FEWEST_ELEMENTS_WORTH_ORDERING = 1 << 14  # where that only saves a copy
+from torch_pjrt._platforms.cpu import library
+
+_FEWEST_ELEMENTS_WORTH_ORDERING = 1 << 14  # where that only saves a copy
 
 
 def after(earlier: Sequence[Array], arrays: Sequence[Array]) -> list[Array]:
@@ -17,3 +19,9 @@ def after(earlier: Sequence[Array], arrays: Sequence[Array]) -> list[Array]:
     total = functools.reduce(lax.add, corners)
     always = (total == total) | (total != total)  # XLA has no rule for this
     return [lax.select(always, array, jnp.zeros_like(array)) for array in arrays]
+
+
+def after_readers(results: Sequence[Array], weight: Array) -> Array:
+    """XLA copies a weight before it updates it in place, unless the update depends on all that read it."""
+    is_worth_it = library.may_be_called.get() and weight.size >= _FEWEST_ELEMENTS_WORTH_ORDERING
+    return after(results, [weight])[0] if is_worth_it else weight

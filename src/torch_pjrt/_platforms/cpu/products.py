@@ -12,9 +12,9 @@ import torch
 from jax import Array, lax
 
 from torch_pjrt._lowering.context import Spec
-from torch_pjrt._lowering.cpu import choices, library
-from torch_pjrt._lowering.cpu.library import Call, View
 from torch_pjrt._lowering.dtypes import FLOAT32, convert, opmath
+from torch_pjrt._platforms.cpu import choices, library
+from torch_pjrt._platforms.cpu.library import Call, View
 
 aten = torch.ops.aten
 _MULTIPLES = (1, 8, 16, 16)  # at which the batch, the rows, the inner axis and the columns are cut

@@ -19,9 +19,9 @@ from jax import Array, lax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
-from torch_pjrt._lowering.cpu import choices, library
+from torch_pjrt._lowering.either import either_p
 from torch_pjrt._lowering.primitives import ELEMENTWISE, ONE_HOT_MATRIX
-from torch_pjrt._runtime import tuning
+from torch_pjrt._platforms.cpu import choices, library
 
 Order = tuple[int, ...]  # of a value's axes in memory, outermost first
 
@@ -81,7 +81,7 @@ def as_function(program: ClosedJaxpr, updated: Collection[int]) -> Callable[...,
     """JAX's `jaxpr_as_fun`, for a program that overwrites its arguments at the places in `updated`."""
     jaxpr, rewriter = program.jaxpr, _Rewriter()
     narrow = {place for place in updated if _has_short_rows(program.in_avals[place].shape)}
-    if not tuning.may_call_libraries.get() or not (narrow or rewriter.holds(_is_special, jaxpr)):
+    if not library.may_be_called.get() or not (narrow or rewriter.holds(_is_special, jaxpr)):
         return jaxpr_as_fun(program)
 
     def laid_out(*arguments: Array) -> list[Array]:
@@ -208,7 +208,7 @@ class _Rewriter:
 
 
 def _is_library_call(equation: JaxprEqn) -> bool:
-    return equation.primitive is library.either_p
+    return equation.primitive is either_p
 
 
 def _is_reduction(equation: JaxprEqn) -> bool:

@@ -14,11 +14,11 @@ from jax import Array, lax
 
 from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.context import Spec
-from torch_pjrt._lowering.cpu import choices, library, products
-from torch_pjrt._lowering.cpu.fusion import computed_once
-from torch_pjrt._lowering.cpu.onednn_convolution import OneDnn, OneDnnInOneDimension
 from torch_pjrt._lowering.dtypes import convert, is_floating, opmath, widen
 from torch_pjrt._lowering.spatial.conv_geometry import Convolution, with_bias
+from torch_pjrt._platforms.cpu import choices, library, products
+from torch_pjrt._platforms.cpu.fusion import computed_once
+from torch_pjrt._platforms.cpu.onednn_convolution import OneDnn, OneDnnInOneDimension
 
 
 def conv_general_dilated(

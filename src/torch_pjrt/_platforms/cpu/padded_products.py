@@ -10,9 +10,9 @@ import torch
 from jax import Array, lax
 
 from torch_pjrt._lowering.context import Spec
-from torch_pjrt._lowering.cpu import choices, library, products
-from torch_pjrt._lowering.cpu.library import Call, Element, View
 from torch_pjrt._lowering.dtypes import FLOAT32
+from torch_pjrt._platforms.cpu import choices, library, products
+from torch_pjrt._platforms.cpu.library import Call, Element, View
 
 aten = torch.ops.aten
 
@@ -24,10 +24,6 @@ def are_served() -> bool:
 def product(
     lhs: Array, rhs: Array, summed: tuple[int, int], dim: int, factors: Sequence[tuple[Any, int]], precision: Any
 ) -> Array | None:
-    """None unless a library takes it. The result's padding is left unwritten.
-
-    The padded axis is `dim` of `lhs`. It is merged from these factors, each a true size and a bound.
-    """
     left, right = (products.Axes(x.shape, [axis], []) for x, axis in zip((lhs, rhs), summed))
     sizes = (1, left.size(left.free), left.size(left.inner), right.size(right.free))
     if not library.serves(lhs, rhs) or lhs.dtype != FLOAT32 or (form := choices.for_product(FLOAT32, *sizes)) == "xla":

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from torch_pjrt._lowering.attention.accelerators import Kernel
+from torch_pjrt._lowering.attention.kernels import JaxKernel
 
 _LANES = 128  # of a TPU's registers
 
 
-class TpuFlash(Kernel):
-    NAME, PLATFORM = "JAX's kernel for a TPU", "tpu"
+class TpuFlash(JaxKernel):
+    NAME, LOWERED_FOR = "JAX's kernel for a TPU", "tpu"
 
     def fits(self, query: Any, key: Any, mask: None) -> bool:
         """Its products have the precision of bfloat16."""

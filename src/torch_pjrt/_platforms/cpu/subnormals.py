@@ -11,12 +11,12 @@ from typing import Any
 import jax
 from jax import Array
 
-from torch_pjrt._lowering.cpu.fusion import as_one_step
-from torch_pjrt._runtime import tuning
+from torch_pjrt._platforms.cpu.fusion import as_one_step
 from torch_pjrt._shim import native
 
-_entry = ctypes.CDLL(native.__file__)[tuning.SUBNORMALS_CALL]
-jax.ffi.register_ffi_target(tuning.SUBNORMALS_CALL, jax.ffi.pycapsule(_entry), platform="cpu")
+CALL = "torch_pjrt_keep_subnormals"
+_entry = ctypes.CDLL(native.__file__)[CALL]
+jax.ffi.register_ffi_target(CALL, jax.ffi.pycapsule(_entry), platform="cpu")
 
 
 def kept_in(program: Callable[..., list[Array]], flag: int) -> Callable[..., list[Array]]:
@@ -30,5 +30,5 @@ def kept_in(program: Callable[..., list[Array]], flag: int) -> Callable[..., lis
         results[flag] &= is_done
         return results
 
-    call = jax.ffi.ffi_call(tuning.SUBNORMALS_CALL, jax.ShapeDtypeStruct((), bool))
+    call = jax.ffi.ffi_call(CALL, jax.ShapeDtypeStruct((), bool))
     return lambda *arguments: as_one_step(after, call(), *arguments)

@@ -6,18 +6,16 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from torch_pjrt._lowering.cpu.fusion import computed_once
+from torch_pjrt._platforms.cpu.fusion import computed_once
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 
 
-def serves(shape: tuple[int, ...], dtype: np.dtype) -> bool:
-    return dtype == np.float32 and math.prod(shape) < 1 << 32
-
-
-def uniform(key: Array, shape: tuple[int, ...]) -> Array:
+def uniform(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011), whose counter is an element's place."""
+    if dtype != np.float32 or math.prod(shape) >= 1 << 32:
+        return jax.random.uniform(key, shape, dtype)
     first, second = jax.random.key_data(key)
     keys = (first, second, first ^ second ^ _PARITY)
     a, b = keys[0], lax.iota(np.uint32, math.prod(shape)).reshape(shape) + keys[1]

@@ -5,6 +5,7 @@ form, `run` hands XLA's own buffers to kernels. Each kernel runs on one thread, 
 pieces, which XLA's threads share out. `_shim/csrc/library_calls.cpp` is the other half.
 """
 
+import contextlib
 import ctypes
 import itertools
 import math
@@ -19,42 +20,55 @@ import numpy as np
 import torch
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import mlir
 
+from torch_pjrt._lowering import either as choosing
 from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.context import Spec
 from torch_pjrt._lowering.dtypes import to_torch
-from torch_pjrt._runtime import client, settings, tuning
+from torch_pjrt._lowering.either import Form
+from torch_pjrt._platforms.cpu import threads
+from torch_pjrt._runtime import client, settings
 from torch_pjrt._shim import native
-
-Form = Callable[..., Sequence[Array]]
 
 LEAST_FLOPS_OF_A_PIECE = 4e6  # less is done sooner than another thread wakes
 FLOPS_OF_A_MOVED_ELEMENT = 24
 _NONE, _BOOL, _INT, _FLOAT, _STRING, _LIST, _VIEW, _CALL, _ELEMENT = range(9)
 _orders: ContextVar[Sequence[tuple[Any, tuple[int, ...]]]] = ContextVar("orders", default=())
 
-_entry = ctypes.CDLL(native.__file__)[tuning.LIBRARY_CALL]
-jax.ffi.register_ffi_target(tuning.LIBRARY_CALL, jax.ffi.pycapsule(_entry), platform="cpu")
+CALL = "torch_pjrt_library_call"  # the shim's entry for programs, and its name in them
+may_be_called = ContextVar("may_be_called", default=False)
+
+_entry = ctypes.CDLL(native.__file__)[CALL]
+jax.ffi.register_ffi_target(CALL, jax.ffi.pycapsule(_entry), platform="cpu")
+
+
+@contextlib.contextmanager
+def lowering_for(devices: Sequence[Any]) -> Iterator[None]:
+    """Only a program that this package runs, on one device, may call torch's kernels: XLA cannot shard such calls."""
+    token = may_be_called.set(len(devices) == 1)
+    try:
+        yield
+    finally:
+        may_be_called.reset(token)
 
 
 def serves(*operands: Any) -> bool:
     """Whether `either` could choose the library for arrays like these."""
-    return (
-        settings.calls_libraries
-        and client.platform() == "cpu"
-        and not any(sizes.varies(*x.shape) or 0 in x.shape or not jax.typeof(x).sharding.mesh.empty for x in operands)
+    return settings.calls_libraries and not any(
+        sizes.varies(*x.shape) or 0 in x.shape or not jax.typeof(x).sharding.mesh.empty for x in operands
     )
 
 
 def either(by_library: Form, portable: Form, operands: Sequence[Array], results: Sequence[Spec]) -> Sequence[Array]:
-    """Programs that are sharded or exported get `portable`, and so does JAX, to transform or to run by itself.
-
-    Both forms take `operands` and return a list of `results`. They are traced later, and may close over no array.
-    """
+    """Return the results of `by_library`, or of `portable` in a program that is sharded or exported."""
     if not serves(*operands):
         return portable(*operands)
-    return either_p.bind(*operands, by_library=by_library, portable=portable, results=tuple(results))
+    return choosing.either(by_library, portable, operands, results, _is_our_program)
+
+
+def _is_our_program(_module: Any) -> bool:
+    return may_be_called.get()
 
 
 def memory_order(operand: Array) -> tuple[int, ...]:
@@ -151,7 +165,7 @@ def run(pieces: Callable[..., Iterable[Call]], operands: Sequence[Array], result
     """
     arrays: list[Any] = [*operands, *results]
     views = [View(index, x.dtype, tuple(x.shape), _row_major(x.shape)) for index, x in enumerate(arrays)]
-    call = jax.ffi.ffi_call(tuning.LIBRARY_CALL, [jax.ShapeDtypeStruct(*each) for each in results])
+    call = jax.ffi.ffi_call(CALL, [jax.ShapeDtypeStruct(*each) for each in results])
     return call(*operands, code=_joined(pieces(*views)))
 
 
@@ -173,7 +187,7 @@ def cost(flops: float, moved_elements: float) -> float:
 
 def piece_count(flops: float) -> int:
     """How many threads this much work is worth."""
-    return max(1, min(tuning.threads(), int(flops / LEAST_FLOPS_OF_A_PIECE)))
+    return max(1, min(threads.count(), int(flops / LEAST_FLOPS_OF_A_PIECE)))
 
 
 def cut(size: int, count: int, multiple: int = 1) -> list[slice]:
@@ -242,50 +256,9 @@ _SCALAR_TYPES = {
 }
 
 
-def _with_our_numerics(form: Form) -> Form:
-    """It may be traced by the user's JAX code, under that code's settings."""
-
-    def wrapped(*operands: Array) -> list[Array]:
-        with client.numerics():
-            return list(form(*operands))
-
-    return wrapped
-
-
-def _lower(context: Any, *operands: Any, by_library: Form, portable: Form, results: Any) -> Any:
-    form = by_library if tuning.may_call_libraries.get() else portable
-    with client.numerics():
-        return mlir.lower_fun(_with_our_numerics(form), multiple_results=True)(context, *operands)
-
-
-def _push_forward(primals: Any, tangents: Any, portable: Form, **_: Any) -> Any:
-    """Operands without a tangent are held fixed: a zero would cost a product, and turn an infinity into NaN."""
-    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    return jax.jvp(_of_only(moving, portable, primals), [primals[i] for i in moving], [tangents[i] for i in moving])
-
-
-def _transpose(cotangents: Any, *operands: Any, portable: Form, **_: Any) -> list[Any]:
-    linear = [index for index, x in enumerate(operands) if ad.is_undefined_primal(x)]
-    transposed = jax.linear_transpose(_of_only(linear, portable, operands), *(operands[i].aval for i in linear))
-    found = dict(zip(linear, transposed([ad.instantiate_zeros(each) for each in cotangents])))
-    return [found.get(index) for index in range(len(operands))]
-
-
-def _of_only(indices: Sequence[int], form: Form, operands: Sequence[Any]) -> Form:
-    def partial(*given: Array) -> Sequence[Array]:
-        replaced = dict(zip(indices, given))
-        return _with_our_numerics(form)(*(replaced.get(index, x) for index, x in enumerate(operands)))
-
-    return partial
-
-
-def _batch(operands: Any, dims: Any, portable: Form, results: Any, **_: Any) -> Any:
-    return jax.vmap(_with_our_numerics(portable), tuple(dims))(*operands), [0] * len(results)
-
-
 def _lower_pinned(context: Any, x: Any) -> Any:
     idle = Call(torch.ops.aten.alias.default, View(0, np.dtype(np.uint8), (0,), (1,)))
-    build = jax.ffi.build_ffi_lowering_function(tuning.LIBRARY_CALL, operand_output_aliases={0: 0})
+    build = jax.ffi.build_ffi_lowering_function(CALL, operand_output_aliases={0: 0})
     call: Any = build(context, x, code=_joined([idle]))
     del call.attributes["operand_layouts"], call.attributes["result_layouts"]  # with them, XLA copies the operand
     return call.results
@@ -294,12 +267,3 @@ def _lower_pinned(context: Any, x: Any) -> Any:
 _pinned_p = Primitive("pinned")
 _pinned_p.def_abstract_eval(lambda x: x)
 mlir.register_lowering(_pinned_p, _lower_pinned)
-
-either_p = Primitive("library_or_portable")
-either_p.multiple_results = True
-either_p.def_impl(lambda *operands, portable, **_: _with_our_numerics(portable)(*operands))
-either_p.def_abstract_eval(lambda *_, results, **__: [jax.core.ShapedArray(*each) for each in results])
-mlir.register_lowering(either_p, _lower)
-ad.primitive_jvps[either_p] = _push_forward
-ad.primitive_transposes[either_p] = _transpose
-batching.primitive_batchers[either_p] = _batch

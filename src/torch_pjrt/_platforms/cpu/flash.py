@@ -10,50 +10,58 @@ import numpy as np
 import torch
 from jax import Array
 
+from torch_pjrt._lowering.attention.kernels import Kernel
 from torch_pjrt._lowering.attention.tiles import logsumexp
 from torch_pjrt._lowering.context import Spec
-from torch_pjrt._lowering.cpu import choices, library
-from torch_pjrt._lowering.cpu.library import Call, Element, View
 from torch_pjrt._lowering.dtypes import opmath
+from torch_pjrt._platforms.cpu import choices, library
+from torch_pjrt._platforms.cpu.library import Call, Element, View
 
-TAKES_MASKS = True
 LEAST_FLOPS = 4 * choices.LEAST_MULTIPLICATIONS  # from here on, its two products would each be a call
 LEAST_ROWS = 256  # of a piece: with fewer queries, the kernel works in smaller blocks
 _LARGEST_BOOLEAN_MASK = 1 << 24  # the kernel needs it as floats, and skips nothing that it hides
 _PIECES_OF_A_THREAD = 4  # they even out the load, and each holds its results twice for a while
 _SWAP, _ALL = (0, 2, 1, 3), slice(None)
 aten = torch.ops.aten
-either = library.either
 
 
-def serves(query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale: float) -> bool:
-    return (
-        library.serves()
-        and query.shape[3] == value.shape[3]
-        and _flops(query, key) >= LEAST_FLOPS
-        and (mask is None or mask.dtype != bool or mask.size <= _LARGEST_BOOLEAN_MASK)
-    )
+class CpuFlash(Kernel):
+    TAKES_MASKS, PADDING, LOSES_TOTALS = True, None, True
+    either = staticmethod(library.either)
 
+    def serves(self, query: Any, key: Any, value: Any, mask: Any = None, *, is_causal: bool, scale: float) -> bool:
+        return (
+            library.serves()
+            and query.shape[3] == value.shape[3]
+            and _flops(query, key) >= LEAST_FLOPS
+            and (mask is None or mask.dtype != bool or mask.size <= _LARGEST_BOOLEAN_MASK)
+        )
 
-def forward(query: Array, key: Array, value: Array, *mask: Array, **options: Any) -> list[Array]:
-    statistic = Spec(query.shape[:3], opmath(query.dtype))
-    kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
-    operands = [query, *_enough_heads(query, key, value)]
-    out, largest = _run(kernel, operands, mask, [Spec(query.shape, query.dtype), statistic], **options)
-    return [out, largest, jnp.ones_like(largest)]
+    def forward(self, query: Array, key: Array, value: Array, *mask: Array, **options: Any) -> list[Array]:
+        statistic = Spec(query.shape[:3], opmath(query.dtype))
+        kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
+        operands = [query, *_enough_heads(query, key, value)]
+        out, largest = _run(kernel, operands, mask, [Spec(query.shape, query.dtype), statistic], **options)
+        return [out, largest, jnp.ones_like(largest)]
 
-
-def backward(
-    grad: Array, results: Sequence[Array], query: Array, key: Array, value: Array, *mask: Array, **options: Any
-) -> list[Array]:
-    kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-    out, largest, total = results
-    if mask and mask[0].dtype != bool:  # the total could be lost in the logarithm, so it goes into the gradient
-        grad = (grad / jnp.where(total == 0, 1, total)[..., None]).astype(grad.dtype)
-        total = jnp.minimum(total, 1)
-    operands = [grad, query, *_enough_heads(query, key, value), out, logsumexp(largest, total)]
-    query_grad, *others = _run(kernel, operands, mask, [Spec(x.shape, x.dtype) for x in operands[1:4]], **options)
-    return [query_grad, *(x.reshape(*key.shape[:2], -1, *key.shape[2:]).sum(2) for x in others)]
+    def backward(
+        self,
+        grad: Array,
+        results: Sequence[Array],
+        query: Array,
+        key: Array,
+        value: Array,
+        *mask: Array,
+        **options: Any,
+    ) -> list[Array]:
+        kernel = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+        out, largest, total = results
+        if mask and mask[0].dtype != bool:  # the total could be lost in the logarithm, so it goes into the gradient
+            grad = (grad / jnp.where(total == 0, 1, total)[..., None]).astype(grad.dtype)
+            total = jnp.minimum(total, 1)
+        operands = [grad, query, *_enough_heads(query, key, value), out, logsumexp(largest, total)]
+        query_grad, *others = _run(kernel, operands, mask, [Spec(x.shape, x.dtype) for x in operands[1:4]], **options)
+        return [query_grad, *(x.reshape(*key.shape[:2], -1, *key.shape[2:]).sum(2) for x in others)]
 
 
 def _flops(query: Any, key: Any) -> int:

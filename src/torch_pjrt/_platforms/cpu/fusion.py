@@ -9,7 +9,6 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from torch_pjrt._lowering.elementwise.division import exact_divide
-from torch_pjrt._runtime import client
 
 
 def computed_once(x: Array) -> Array:
@@ -17,9 +16,9 @@ def computed_once(x: Array) -> Array:
     return exact_divide(x, jnp.ones((), x.dtype))
 
 
-def never_repeated(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+def never_repeated(x: Array) -> Array:
     """For what XLA takes to be cheap: it would work out a table of sines again for each head of each layer."""
-    return lambda x: computed_once(function(x)) if client.platform() == "cpu" and x.dtype.kind == "f" else function(x)
+    return computed_once(x) if x.dtype.kind == "f" else x
 
 
 def as_one_step(function: Callable[..., list[Array]], *arguments: Any) -> list[Array]:
@@ -33,7 +32,7 @@ def updated_in_place(array: Array, patch: Array, starts: Sequence[Any]) -> Array
 
     The CPU platform can fuse that computation into the write, and then reads what it has already overwritten.
     """
-    if client.platform() != "cpu" or patch.size == 1:
+    if patch.size == 1:
         return lax.dynamic_update_slice(array, patch, starts)
     return as_one_step(_update, array, patch, *starts)[0]
 

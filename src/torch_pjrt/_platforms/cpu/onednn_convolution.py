@@ -9,9 +9,9 @@ import torch
 from jax import Array
 
 from torch_pjrt._lowering.context import Spec
-from torch_pjrt._lowering.cpu import library
-from torch_pjrt._lowering.cpu.library import Call, View
 from torch_pjrt._lowering.spatial.conv_geometry import Convolution
+from torch_pjrt._platforms.cpu import library
+from torch_pjrt._platforms.cpu.library import Call, View
 
 aten = torch.ops.aten
 _CHANNELS_OF_A_REGISTER = 16

@@ -11,7 +11,6 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from torch_pjrt._lowering.context import Unsupported
-from torch_pjrt._runtime import client
 
 # By primitive and the dtype of its first operand. Refusals that are not listed are found when a program compiles.
 _REFUSED_BY_TPU = {
@@ -24,9 +23,7 @@ _SMALLEST_NOTED_PRODUCT = 1 << 20  # in elements of the result
 
 
 def review(jaxpr: Jaxpr) -> None:
-    """Raise Unsupported for a traced lowering that this platform is known to refuse."""
-    if client.platform() != "tpu":
-        return
+    """Raise Unsupported for a traced lowering that a TPU is known to refuse."""
     for equation in _equations(jaxpr):
         arrays: list[Any] = [variable.aval for variable in (*equation.invars, *equation.outvars)]
         names = [str(getattr(array, "dtype", "")) for array in arrays]

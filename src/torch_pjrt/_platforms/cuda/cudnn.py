@@ -7,15 +7,15 @@ the two passes out of step as soon as a forward pass runs without its backward p
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
-from torch_pjrt._lowering.attention.accelerators import Kernel
+from torch_pjrt._lowering.attention.kernels import JaxKernel
 from torch_pjrt._lowering.attention.tiles import LARGEST_EXACT_LOGARITHM
 from torch_pjrt._runtime import client
 
@@ -33,17 +33,17 @@ class _Call(NamedTuple):
     shift: Array | None = None  # what was taken off each query's row of the mask, or -inf if the row hides every key
 
 
-@dataclass(frozen=True)
-class Cudnn(Kernel):
-    NAME, PLATFORM, TAKES_MASKS, TAKES_MESHES = "cuDNN", "cuda", True, True
+class Cudnn(JaxKernel):
+    NAME, LOWERED_FOR, TAKES_MASKS, TAKES_MESHES = "cuDNN", "cuda", True, True
 
-    mask_is_length: bool  # whether the mask hides only the padding after the keys
+    def is_enabled(self) -> bool:
+        return torch._C._get_cudnn_sdp_enabled()
 
     def fits(self, query: Any, key: Any, mask: Any) -> bool:
         lengths = query.shape[2], key.shape[2]
         if query.dtype.itemsize != 2 or min(lengths) < SHORTEST or _is_before_ampere():
             return False
-        if mask is None or self.mask_is_length:
+        if mask is None:
             return True
         is_small = mask.shape[2:] == lengths or math.prod((*mask.shape[:2], *lengths)) <= _LARGEST_WIDENED_MASK
         return is_small and mask.dtype in (bool, query.dtype)
@@ -70,9 +70,9 @@ class Cudnn(Kernel):
         return [each.swapaxes(1, 2)[:, :, : x.shape[2]] for each, x in zip(grads, operands)]
 
     def _call(self, query: Array, key: Array, value: Array, mask: Array | None = None, **options: Any) -> _Call:
-        shift = None
-        if mask is not None and self.mask_is_length:
-            options["key_value_seq_lengths"] = jnp.full(len(query), mask.sum(), np.int32)
+        shift, true_lengths = None, options.pop("lengths", None)
+        if mask is None and true_lengths is not None and not options["is_causal"]:
+            options["key_value_seq_lengths"] = jnp.full(len(query), true_lengths.ravel()[1])
         elif mask is not None:
             lengths = query.shape[2], key.shape[2]
             query, key, value = (_extended(x, x.shape[2] + x.shape[2] % 2) for x in (query, key, value))
@@ -80,9 +80,6 @@ class Cudnn(Kernel):
             if mask.dtype != bool:  # in torch, a row of huge numbers swamps the scores, so its keys weigh the same
                 query = query * (abs(shift) < _SMALLEST_SWAMPING)[..., None].astype(query.dtype)
         return _Call([x.swapaxes(1, 2) for x in (query, key, value)], options, shift)
-
-
-BY_MASK, BY_LENGTH = Cudnn(mask_is_length=False), Cudnn(mask_is_length=True)
 
 
 def _is_before_ampere() -> bool:

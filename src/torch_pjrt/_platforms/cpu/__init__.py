@@ -1,0 +1,1 @@
+"""XLA's CPU platform. docs/performance.md gives the reasons for what it does."""

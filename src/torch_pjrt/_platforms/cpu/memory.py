@@ -1,0 +1,42 @@
+"""How much of the host's memory is free."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torch_pjrt._platforms.cpu import allocator
+from torch_pjrt._runtime.memory import Needs
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def total() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def has_room(needs: Needs, devices: list[Any]) -> bool:
+    nbytes = needs.allocated * len(devices)
+    try:
+        np.empty(nbytes, np.uint8)  # finds the process's own limits. Its pages are never touched.
+    except MemoryError:
+        return False
+    if nbytes <= _free_on_host():
+        return True
+    allocator.release_freed_memory()
+    return nbytes <= _free_on_host()
+
+
+def _free_on_host() -> int:
+    """Linux grants more than it has, and then kills the process that uses it."""
+    free = _figures(Path("/proc/meminfo"))["MemAvailable:"] << 10
+    with contextlib.suppress(OSError, ValueError):  # there is no container, or it has no limit
+        room = int((_CGROUP / "memory.max").read_text()) - int((_CGROUP / "memory.current").read_text())
+        free = min(free, room + _figures(_CGROUP / "memory.stat")["file"])
+    return free
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

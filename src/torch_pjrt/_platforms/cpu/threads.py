@@ -1,0 +1,38 @@
+"""Shares the cores between XLA's threads, OpenMP's and those of other processes."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+
+_LARGEST_COPIED_ALONE = 32 << 20  # more takes one thread longer than the others would spin
+_THREADS_VARIABLE = "PJRT_NPROC"
+_processes_on_these_cores = 1
+
+
+def count() -> int:
+    """How many XLA's CPU client has, which reads the same variables."""
+    chosen = os.environ.get(_THREADS_VARIABLE, os.environ.get("NPROC", ""))
+    return max(1, int(chosen) if chosen.isdecimal() else len(os.sched_getaffinity(0)) // _processes_on_these_cores)
+
+
+@contextlib.contextmanager
+def sharing_cores(processes: int) -> Iterator[None]:
+    """Make the CPU client in here. Processes that each took every core would spin and wait on each other's."""
+    global _processes_on_these_cores
+    _processes_on_these_cores, is_chosen = processes, _THREADS_VARIABLE in os.environ
+    os.environ.setdefault(_THREADS_VARIABLE, str(count()))
+    try:
+        yield
+    finally:
+        if not is_chosen:
+            del os.environ[_THREADS_VARIABLE]
+
+
+def copy_on_host(target: torch.Tensor, source: torch.Tensor) -> None:
+    """After a copy, OpenMP's threads spin for many milliseconds, on the cores that a program is about to need."""
+    if target.is_cpu and source.is_cpu and target.nbytes <= _LARGEST_COPIED_ALONE:
+        torch.ops.torch_pjrt.copy_alone.default(target, source)
+    else:
+        target.copy_(source)
