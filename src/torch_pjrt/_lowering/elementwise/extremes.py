@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_pjrt._lowering import steering
 from torch_pjrt._runtime.forms import replaceable
 
 _LEAST_FLAT_TANH = 5  # from here on, 1 - 2 exp(-2x) is exact in float32
@@ -18,7 +19,8 @@ def tanh(x: Array) -> Array:
     """XLA's is 1 from 7.9 on, where float32 still has four steps to go."""
     if x.dtype != np.float32:
         return lax.tanh(x)
-    return jnp.where(abs(x) >= _LEAST_FLAT_TANH, lax.sign(x) * (1 - 2 * lax.exp(-2 * abs(x))), lax.tanh(x))
+    flat = lax.sign(x) * (1 - 2 * lax.exp(-2 * abs(x)))
+    return steering.never_repeated(jnp.where(abs(x) >= _LEAST_FLAT_TANH, flat, lax.tanh(x)))
 
 
 def erfc(x: Array) -> Array:

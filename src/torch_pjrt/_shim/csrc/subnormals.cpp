@@ -1,4 +1,4 @@
-// Has XLA's CPU threads compute with subnormal numbers. _lowering/cpu/subnormals.py says when it is called.
+// Has XLA's CPU threads compute with subnormal numbers. _platforms/cpu/subnormals.py says when it is called.
 #define AT_PER_OPERATOR_HEADERS  // much less to parse
 #include <ATen/Context.h>
 
