@@ -12,10 +12,10 @@ os.environ["TORCH_PJRT_CACHE"] = "off"
 
 import pytest
 import torch
-from support import ON_CPU_PLATFORM
+from support import ON_CPU_PLATFORM, forget_programs
 
 import torch_pjrt
-from torch_pjrt._execute.state import DeviceState, _states, state_of
+from torch_pjrt._execute.state import state_of
 from torch_pjrt._runtime import client
 
 gc.set_threshold(100_000)  # by default, collections take a sixth of the time of importing and tracing
@@ -76,9 +76,7 @@ def change_platform(monkeypatch, own_plans):
 @pytest.fixture(autouse=True)
 def clean_device():
     """Each test starts seeded, with nothing pending or compiled, no history and no counts. It leaves no error."""
-    for each in _states.values():
-        for name in ("programs", "splits", "history", "families", "stable_stretches"):
-            setattr(each, name, getattr(DeviceState(), name))
+    forget_programs()
     torch.manual_seed(0)
     torch_pjrt.reset_metrics()
     yield

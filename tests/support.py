@@ -13,9 +13,17 @@ import torch
 from torch.utils import _pytree as pytree
 
 import torch_pjrt
+from torch_pjrt._execute.state import DeviceState, _states
 
 ON_CPU_PLATFORM = os.environ["JAX_PLATFORMS"] == "cpu"
 SEED = int(os.environ.get("TEST_SEED", 0))  # by which a test picks its slice of a sweep
+
+
+def forget_programs():
+    """Have every device start anew: with nothing compiled, and no history."""
+    for each in _states.values():
+        for name in ("programs", "splits", "history", "families", "stable_stretches"):
+            setattr(each, name, getattr(DeviceState(), name))
 
 
 def late(values, device="xla"):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +14,10 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import torch_pjrt
 from torch_pjrt import spmd
-from torch_pjrt._runtime import client
+from torch_pjrt._runtime import client, settings
 
 _HALVES = (torch.bfloat16, torch.float16)
+_unpadded = mock.patch.object(settings, "pads", False)
 
 
 def _assert_served(by_kernel):
@@ -34,8 +36,9 @@ def _assert_served(by_kernel):
     return compiled
 
 
-def _has_kernel(dtype, is_masked=False):
-    return dtype in _HALVES if client.platform().name == "CUDA" else dtype == torch.bfloat16 and not is_masked
+def _has_kernel(dtype, is_irregular):
+    """A TPU's kernel takes no mask, and only round lengths."""
+    return dtype in _HALVES if client.platform().name == "CUDA" else dtype == torch.bfloat16 and not is_irregular
 
 
 def _attend(mask=None, **options):
@@ -53,14 +56,24 @@ def _shapes(queries, keys=None, heads=(4, 2), batch=2):
     return [(batch, heads[0], queries, 64), *[(batch, heads[1], keys or queries, 64)] * 2]
 
 
+@_unpadded
 def lengths(dtype):
     """Short and long, causal and with a mask, and with shared keys."""
-    for length, key_heads, is_masked in [(40, 4, True), (256, 2, False), (2048, 1, False), (1101, 4, True)]:
+    for length, key_heads, is_masked in [
+        (40, 4, True),
+        (255, 2, False),
+        (256, 2, False),
+        (2048, 1, False),
+        (1101, 4, True),
+    ]:
         mask = (torch.arange(length) < length - 7)[None] if is_masked else None
         with_gradients(_attend(mask, is_causal=not is_masked), _shapes(length, None, (4, key_heads), 1), dtype)
-        _assert_served(length > 40 and _has_kernel(dtype, is_masked))
+        _assert_served(length > 40 and _has_kernel(dtype, is_masked or length % 128))
+    with_gradients(_attend(), _shapes(197), dtype)
+    _assert_served(_has_kernel(dtype, True))
 
 
+@_unpadded
 def masks(dtype):
     torch.manual_seed(0)
     seen = (torch.rand(2, 1, 96, 131) < 0.7).index_fill(2, torch.tensor([0, 5]), False)
@@ -112,6 +125,7 @@ def changing_lengths():
     _assert_served(_has_kernel(torch.bfloat16, True))
 
 
+@_unpadded
 def on_a_mesh():
     mesh = spmd.Mesh((2, torch.xla.device_count() // 2), ("data", "model"))
     wide = torch.xla.device_count() // 2

@@ -1,5 +1,6 @@
 """Ordinary programs, for the stand-in to lower and compile. Each raises if its results are not the CPU's."""
 
+import copy
 import functools
 import importlib.util
 import os
@@ -67,6 +68,20 @@ def changing_lengths(trains):
     compiled.assert_steps_are_lean()
 
 
+def a_recurrent_layer():
+    torch.manual_seed(0)
+    layer = torch.nn.GRU(4, 5, bidirectional=True)
+    moved = copy.deepcopy(layer).to("xla")
+    for length in (9, 11, 10, 13, 12):
+        with_gradients(
+            lambda x: torch.cat([each.flatten() for each in (moved if x.is_xla else layer)(x)]),
+            [(length, 3, 4)],
+            torch.float32,
+        )
+    assert torch_pjrt.metrics().padded_runs
+    compiled.assert_steps_are_lean()
+
+
 def pallas_kernels(dtype):
     overrides.reenable_op_overrides(enable_dsl_names="pallas")
     try:
@@ -117,7 +132,11 @@ _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in TOLERANCES}
 _PROGRAMS = {
     "forms": FORMS,
     "models": {name: functools.partial(model, name) for name in MODELS.split()},
-    "padded": {"training": lambda: changing_lengths(True), "decoding": lambda: changing_lengths(False)},
+    "padded": {
+        "training": lambda: changing_lengths(True),
+        "decoding": lambda: changing_lengths(False),
+        "recurrent": a_recurrent_layer,
+    },
     "attention": attention.PROGRAMS,
     "pallas": {name: functools.partial(pallas_kernels, dtype) for name, dtype in _DTYPES.items()},
     "sharded": {name: functools.partial(sharded_steps, name) for name in ("data", "fsdp", "tensor")},

@@ -20,6 +20,7 @@ from accelerators.stand_in import built, refused, standing_in_for  # noqa: E402
 from opinfo import checks, database  # noqa: E402
 from opinfo.suite import Selection  # noqa: E402
 from opinfo.worker import jobs  # noqa: E402
+from support import forget_programs  # noqa: E402
 
 import torch_pjrt  # noqa: E402
 from torch_pjrt._runtime import events  # noqa: E402
@@ -28,6 +29,7 @@ SECONDS_FOR_A_JOB = 1800  # a TPU's compiler takes minutes for a model
 
 
 def run_program(program):
+    forget_programs()
     torch_pjrt.reset_metrics()
     try:
         program()
@@ -44,6 +46,7 @@ def main(selection, groups):
     channel = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "Attention cannot use")
     torch.set_num_threads(1)
     programs = [(name, "programs", group) for group, named in groups.items() for name in named]
     chosen = [

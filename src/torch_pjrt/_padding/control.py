@@ -10,6 +10,7 @@ from jax import lax
 from torch_pjrt._lowering.sizes import varies
 from torch_pjrt._padding.arrays import INDEX, Axis, Bounds, Padded, bound_of
 from torch_pjrt._padding.interpreter import Site, evaluate, rule
+from torch_pjrt._runtime import client
 
 Layouts = Sequence[tuple[Axis, ...]]
 
@@ -54,7 +55,7 @@ def _while(
 
 @rule("scan")
 def _scan(site: Site, *operands: Padded, jaxpr: Any, length: Any, reverse: bool, **_: Any) -> list[Padded]:
-    """It takes only as many turns as the true length."""
+    """It takes as many turns as the true length. If the host would wait to learn that, the rest are taken idly."""
     bounds, turns = site.bounds, site.bounds.compact_axis(length)
     # Releases of JAX differ in how they give these counts. In all, a sequence has one more axis than the body's item.
     num_carry = sum(result.ndim == item.ndim for result, item in zip(site.results, jaxpr.out_avals, strict=True))
@@ -63,17 +64,23 @@ def _scan(site: Site, *operands: Padded, jaxpr: Any, length: Any, reverse: bool,
     carried, rows = layouts[:num_carry], [axes[1:] for axes in layouts[num_carry:]]
     sequences = [bounds.laid_out(x, 0, turns) for x in operands[num_consts + num_carry :]]
     count = bounds.value(length) if varies(length) else INDEX.type(length)
+    has_idle_turns = varies(length) and client.platform().waits_to_branch
 
     def turn(number: Any, state: tuple[list[Any], list[Any]]) -> tuple[list[Any], list[Any]]:
-        place = count - 1 - number if reverse else number
+        place = jnp.where(number < count, count - 1 - number, number) if reverse else number
         items = [Padded(lax.dynamic_index_in_dim(x.array, place, keepdims=False), x.axes[1:]) for x in sequences]
         results = evaluate(bounds, jaxpr, [*operands[:num_consts], *_values(state[0], carried), *items])
         made = zip(state[1], _arrays(bounds, results[num_carry:], rows))
         stacks = [lax.dynamic_update_index_in_dim(stack, row, place, 0) for stack, row in made]
-        return _arrays(bounds, results[:num_carry], carried), stacks
+        carry = _arrays(bounds, results[:num_carry], carried)
+        if has_idle_turns:
+            carry = [jnp.where(number < count, new, old) for new, old in zip(carry, state[0])]
+        return carry, stacks
 
     stacked = [(turns, *axes) for axes in rows]
     blanks = [jnp.zeros(list(map(bound_of, axes)), r.dtype) for axes, r in zip(stacked, site.results[num_carry:])]
     start = _arrays(bounds, operands[num_consts : num_consts + num_carry], carried)
-    state, stacks = lax.fori_loop(INDEX.type(0), count, turn, (start, blanks))
+    state, stacks = lax.fori_loop(
+        INDEX.type(0), INDEX.type(bound_of(turns)) if has_idle_turns else count, turn, (start, blanks)
+    )
     return _values([*state, *stacks], [*carried, *stacked])

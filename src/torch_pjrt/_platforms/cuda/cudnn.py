@@ -70,15 +70,17 @@ class Cudnn(JaxKernel):
         return [each.swapaxes(1, 2)[:, :, : x.shape[2]] for each, x in zip(grads, operands)]
 
     def _call(self, query: Array, key: Array, value: Array, mask: Array | None = None, **options: Any) -> _Call:
-        shift, true_lengths = None, options.pop("lengths", None)
-        if mask is None and true_lengths is not None and not options["is_causal"]:
-            options["key_value_seq_lengths"] = jnp.full(len(query), true_lengths.ravel()[1])
-        elif mask is not None:
-            lengths = query.shape[2], key.shape[2]
-            query, key, value = (_extended(x, x.shape[2] + x.shape[2] % 2) for x in (query, key, value))
+        lengths, shift, true_lengths = (query.shape[2], key.shape[2]), None, options.pop("lengths", None)
+        query, key, value = (
+            _extended(x, x.shape[2] + x.shape[2] % 2) for x in (query, key, value)
+        )  # JAX refuses odd ones
+        if mask is not None:
             options["bias"], shift = _as_bias(mask, lengths, query.dtype, options["is_causal"])
             if mask.dtype != bool:  # in torch, a row of huge numbers swamps the scores, so its keys weigh the same
                 query = query * (abs(shift) < _SMALLEST_SWAMPING)[..., None].astype(query.dtype)
+        elif not options["is_causal"] and (true_lengths is not None or lengths[1] % 2):
+            keys = lengths[1] if true_lengths is None else true_lengths.ravel()[1]
+            options["key_value_seq_lengths"] = jnp.full(len(query), keys, np.int32)
         return _Call([x.swapaxes(1, 2) for x in (query, key, value)], options, shift)
 
 
