@@ -3,7 +3,6 @@
 import functools
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -96,6 +95,7 @@ def _allocator(sizes: tuple[int, ...], devices: tuple[Any, ...]) -> Any:
     return jax.jit(lambda: [lax.empty((size,), np.uint8) for size in sizes], out_shardings=everywhere)
 
 
+@replaceable
 def is_short_of_mappings() -> bool:
-    """Return whether over half are used. Each kernel for the CPU takes three, and XLA aborts if there are none."""
-    return 2 * Path("/proc/self/maps").read_bytes().count(b"\n") > int(Path("/proc/sys/vm/max_map_count").read_text())
+    """Return whether the process must drop programs, to have memory mappings left for new ones."""
+    return False

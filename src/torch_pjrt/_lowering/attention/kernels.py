@@ -49,7 +49,7 @@ class JaxKernel(Kernel):
 
     def serves(self, query: Any, key: Any, value: Any, mask: Any = None, *, is_causal: bool, scale: float) -> bool:
         operands = query, key, value, *([] if mask is None else [mask])
-        if not self.fits(query, key, mask) or query.shape[3] != value.shape[3]:
+        if not self.fits(query, key, mask) or query.shape[3] != value.shape[3] or scale <= 0:
             return False
         return not (is_causal and query.shape[2] != key.shape[2]) and _lowers(self, operands, is_causal, scale)
 

@@ -33,7 +33,7 @@ from torch_pjrt._platforms.cpu import (
     threefry,
 )
 from torch_pjrt._runtime.forms import portable
-from torch_pjrt._runtime.memory import has_room
+from torch_pjrt._runtime.memory import has_room, is_short_of_mappings
 
 
 def _product(op: Context, a: Array, b: Array, dtype: np.dtype, bias: Array | None = None) -> Array:
@@ -83,4 +83,5 @@ FORMS: dict[Any, Any] = {
     shortcuts.product_without_padding: padded_products.product,
     under_any_options.bind: _bind_under_any_options,
     has_room: memory.has_room,
+    is_short_of_mappings: memory.is_short_of_mappings,
 }

@@ -29,6 +29,11 @@ def has_room(needs: Needs, devices: list[Any]) -> bool:
     return nbytes <= _free_on_host()
 
 
+def is_short_of_mappings() -> bool:
+    """Return whether over half are used. Each kernel for the CPU takes three, and XLA aborts if there are none."""
+    return 2 * Path("/proc/self/maps").read_bytes().count(b"\n") > int(Path("/proc/sys/vm/max_map_count").read_text())
+
+
 def _free_on_host() -> int:
     """Linux grants more than it has, and then kills the process that uses it."""
     free = _figures(Path("/proc/meminfo"))["MemAvailable:"] << 10

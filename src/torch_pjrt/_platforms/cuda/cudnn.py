@@ -21,7 +21,7 @@ from torch_pjrt._runtime import client
 
 SHORTEST = 64
 _LARGEST_WIDENED_MASK = 1 << 28  # in elements. cuDNN needs a row of the mask for each query.
-_HUGE = 2.0**41  # cuDNN's arithmetic overflows for the largest numbers, and gives NaN for infinite ones
+_HUGE = 2.0**41  # JAX's own masks go no further, as cuDNN's arithmetic is not safe at the ends of the range
 _SMALLEST_SWAMPING = 2.0**27  # float32 adds nothing below 8 to it
 
 
@@ -71,9 +71,8 @@ class Cudnn(JaxKernel):
 
     def _call(self, query: Array, key: Array, value: Array, mask: Array | None = None, **options: Any) -> _Call:
         lengths, shift, true_lengths = (query.shape[2], key.shape[2]), None, options.pop("lengths", None)
-        query, key, value = (
-            _extended(x, x.shape[2] + x.shape[2] % 2) for x in (query, key, value)
-        )  # JAX refuses odd ones
+        # JAX refuses odd lengths.
+        query, key, value = (_extended(x, x.shape[2] + x.shape[2] % 2) for x in (query, key, value))
         if mask is not None:
             options["bias"], shift = _as_bias(mask, lengths, query.dtype, options["is_causal"])
             if mask.dtype != bool:  # in torch, a row of huge numbers swamps the scores, so its keys weigh the same
