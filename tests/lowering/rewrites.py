@@ -43,6 +43,12 @@ MERGED = {
     "equal products": (lambda a, b: a * b - b * a, [data(99), data(99).flip(0)], 0),
     "a masked row": (masked_then_scaled, [data(3, 20)], 1e-5),
     "a shift in one row": (shifted_labels, [torch.arange(2, 14)[None]], 0),
+    "a round integer too large for float16": (lambda a: (a * 3 * 2**22).half().float(), [torch.arange(9).int()], 0),
+    "the maximum less itself": (
+        lambda a: [(y.amax(1, keepdim=True) - y).amin(1) for y in (F.silu(a), F.gelu(a), F.layer_norm(a, [9]))],
+        [data(50, 9)],
+        0,
+    ),
     "a cast and back": (lambda a: a.bfloat16().float() - a, [data(50)], 0),
 }
 # By YNNPACK, on the CPU platform.

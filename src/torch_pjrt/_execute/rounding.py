@@ -34,7 +34,7 @@ _SQUARES = frozenset(
     ["var", "std", "var_mean", "linalg_vector_norm", "native_layer_norm", "native_layer_norm_backward"]
 )
 # The trials that stand for something else than rounding.
-_OTHER_ZERO, _OVERFLOW, _UNDERFLOW, _IN_FLOAT32 = range(4)
+_OTHER_ZERO, _OVERFLOW, _UNDERFLOW, _IN_FLOAT32, _PRECISE = range(5)
 _LOGS = frozenset(["_log_softmax", "logsumexp"])  # their error is a share of the 1 in their sum
 _CHOICES = frozenset("amax amin clamp clamp_max clamp_min max maximum min minimum relu".split())  # noqa: SIM905
 _HALVES = (torch.float16, torch.bfloat16)
@@ -87,6 +87,9 @@ class _Jitter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__.removesuffix("_"), kwargs or {}
+        if self._trial == _PRECISE:
+            self.has_moved = True
+            return _precisely(op, name, args, kwargs)
         if self._trial % 2 == 0 and _adds_number_to_half(name, args, kwargs):
             self.has_moved = True
             return _in_float32(op, args, kwargs)
@@ -110,7 +113,7 @@ class _Jitter(TorchDispatchMode):
         if self._trial == _IN_FLOAT32 and is_simple and getattr(results, "dtype", None) in _HALVES:
             results.copy_(op(*pytree.tree_map_only(_is_inexact, torch.Tensor.float, args)))
         for result in targets or filter(_is_inexact, pytree.tree_leaves(results)):
-            self._move_result(result, args[0] if name in _CANCELS else result.new_ones(()) if name in _LOGS else result)
+            self._move_result(result, _scale_of_error(name, args, result))
         return results
 
     def _moved_operand(self, x: torch.Tensor, name: str) -> torch.Tensor:
@@ -135,6 +138,33 @@ class _Jitter(TorchDispatchMode):
         ups, downs = torch.rand(2, *wide.shape, dtype=wide.dtype, generator=self._generator)
         result.copy_(wide + (ups - downs) * size.nan_to_num(0, 0, 0) * _step(result))
         self.has_moved = True
+
+
+def _scale_of_error(name: str, args: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
+    if name == "native_layer_norm_backward" and result.shape == args[0].shape:
+        return args[0] * args[4]  # the gradient and the inverse deviation, from which its means are taken off
+    return args[0] if name in _CANCELS else result.new_ones(()) if name in _LOGS else result
+
+
+def _precisely(op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Some of the CPU's sums are further from the exact result than a change of their operands would show."""
+    results = op(*args, **kwargs)
+    names_a_dtype = any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values()))
+    if (name in _SUMS or name in _SQUARES) and not (op._schema.is_mutable or names_a_dtype):
+        precise = _PRECISE_FORMS.get(name, op)(*pytree.tree_map_only(_is_inexact, _wide, args), **kwargs)
+        for result, better in zip(pytree.tree_leaves(results), pytree.tree_leaves(precise)):
+            if _is_inexact(result):
+                result.copy_(better)
+    return results
+
+
+def _layer_norm(x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> torch.Tensor:
+    variance, mean = torch.var_mean(x, list(range(-len(shape), 0)), correction=0, keepdim=True)
+    return (x - mean) * (variance + eps).rsqrt() * (1 if weight is None else weight) + (0 if bias is None else bias)
+
+
+# BLAS adds one term at a time. The CPU's layer norm scales an element and the mean apart, and then subtracts.
+_PRECISE_FORMS: dict[str, Any] = {"dot": lambda a, b: (a * b).sum(), "native_layer_norm": _layer_norm}
 
 
 def _adds_number_to_half(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -16,6 +16,7 @@ _TO_NUMPY = {getattr(torch, name): np.dtype(getattr(jnp, name)) for name in _NAM
 _TO_TORCH = {numpy_dtype: torch_dtype for torch_dtype, numpy_dtype in _TO_NUMPY.items()}
 FLOAT32 = np.dtype(np.float32)
 SINGLE: dict[np.dtype, np.dtype] = {np.dtype(np.float64): FLOAT32, np.dtype(np.complex128): np.dtype(np.complex64)}
+_LARGEST_FINITE_AS_FLOAT16 = np.float32(65519)  # of the integers
 
 
 def to_numpy(dtype: torch.dtype) -> np.dtype:
@@ -73,7 +74,10 @@ def convert(x: Any, dtype: np.dtype) -> Array:
     if is_floating(x.dtype) and dtype.kind in "iu" and dtype.itemsize < 4:
         x = lax.convert_element_type(x, np.int64)  # torch wraps around, where XLA would saturate
     elif opmath(dtype) != dtype:
+        may_overflow = x.dtype.kind in "iu" and dtype == np.float16
         x = lax.convert_element_type(x, FLOAT32)  # torch rounds twice
+        if may_overflow:  # LLVM skips the cast of an integer that has few digits, however large it is
+            x = jnp.where(abs(x) > _LARGEST_FINITE_AS_FLOAT16, x * np.float32(np.inf), x)
         if dtype.itemsize == 1:
             return float8.from_float32(x, dtype)
     return lax.convert_element_type(x, dtype)

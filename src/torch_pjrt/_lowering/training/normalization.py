@@ -33,6 +33,11 @@ def _affine(y: Array, weight: Array | None, bias: Array | None) -> Array:
     return y if bias is None else y + convert(bias, y.dtype)
 
 
+def _normalized(y: Array, weight: Array | None, bias: Array | None) -> Array:
+    """Without a bias it ends in a product, which only some of its readers would round."""
+    return rounded(_affine(y, weight, None)) if bias is None else _affine(y, weight, bias)
+
+
 def _input_gradient(scaled_grad: Array, normalized: Array, inverse_std: Array, axes: Axes) -> Array:
     along_output = normalized * (scaled_grad * normalized).mean(axes, keepdims=True)
     return (scaled_grad - scaled_grad.mean(axes, keepdims=True) - along_output) * inverse_std
@@ -53,7 +58,7 @@ def layer_norm(
     x = rounded(widen(x))
     mean, variance = _moments(x, tuple(range(x.ndim - len(shape), x.ndim)))
     inverse_std = _inverse_std(variance, eps)
-    return _as_results(op, _affine((x - mean) * inverse_std, weight, bias), mean, inverse_std)
+    return _as_results(op, _normalized((x - mean) * inverse_std, weight, bias), mean, inverse_std)
 
 
 @lowers("native_layer_norm_backward")
@@ -97,7 +102,7 @@ def batch_norm(
     else:
         mean, variance = _channels(running_mean, x), _channels(running_var, x)
     inverse_std = _inverse_std(variance, eps)
-    y = _affine(x - mean, _affine(inverse_std, _channels(weight, x), None), _channels(bias, x))
+    y = _normalized(x - mean, _affine(inverse_std, _channels(weight, x), None), _channels(bias, x))
     if not training:
         return _as_results(op, y, *(jnp.zeros(spec.shape) for spec in op.results[1:]))
     count = jnp.asarray(x.shape[0] * math.prod(x.shape[2:]), x.dtype)
@@ -144,7 +149,7 @@ def group_norm(
     mean, variance = _moments(grouped, (2,))
     inverse_std = _inverse_std(variance, eps)
     y = ((grouped - mean) * inverse_std).reshape(x.shape)
-    return _as_results(op, _affine(y, _channels(weight, y), _channels(bias, y)), mean, inverse_std)
+    return _as_results(op, _normalized(y, _channels(weight, y), _channels(bias, y)), mean, inverse_std)
 
 
 @lowers("native_group_norm_backward")
