@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_pjrt._runtime import client
 
@@ -83,14 +84,28 @@ class _Jitter(TorchDispatchMode):
     def __init__(self, trial: int) -> None:
         super().__init__()
         self._trial, self._generator = trial, torch.Generator().manual_seed(trial)
+        self._frequency = 1e9 * (1 + torch.rand((), dtype=torch.float64, generator=self._generator).item())
         self.has_moved = False
+        self._unsure = WeakIdKeyDictionary()  # the storages whose values depend on one that was moved
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.overloadpacket.__name__.removesuffix("_"), kwargs or {}
+        operands = filter(_is_inexact, pytree.tree_leaves(args))
+        is_unsure = any(each.untyped_storage() in self._unsure for each in operands)
+        # Even an op that is rounded exactly rounds otherwise once its operands differ.
+        is_exact = op.is_view or name in _EXACT or (not is_unsure and _is_exact_arithmetic(name, args, kwargs))
+        results = self._run(op, name, args, kwargs, is_exact)
+        if is_unsure or not is_exact:
+            self._unsure.update(
+                {each.untyped_storage(): True for each in filter(_is_inexact, pytree.tree_leaves(results))}
+            )
+        return results
+
+    def _run(self, op: Any, name: str, args: Any, kwargs: dict[str, Any], is_exact: bool) -> Any:
         if self._trial == _PRECISE:
             self.has_moved = True
             return _precisely(op, name, args, kwargs)
-        if self._trial % 2 == 0 and _adds_number_to_half(name, args, kwargs):
+        if self._trial % 2 == 0 and _has_number_beside_half(name, args, kwargs):
             self.has_moved = True
             return _in_float32(op, args, kwargs)
         if self._trial == _OTHER_ZERO and name in _CHOICES:  # between 0.0 and -0.0, either may win
@@ -98,7 +113,7 @@ class _Jitter(TorchDispatchMode):
             for result in filter(_is_inexact, pytree.tree_leaves(results)):
                 result.copy_(result.where(result != 0, -result))
             return results
-        if op.is_view or name in _EXACT or _is_exact_arithmetic(name, args, kwargs):
+        if is_exact:
             return op(*args, **kwargs)
         named = dict(zip((each.name for each in op._schema.arguments), args)) | kwargs
         written = [named.get(each.name) for each in op._schema.arguments if each.alias_info]
@@ -113,7 +128,8 @@ class _Jitter(TorchDispatchMode):
         if self._trial == _IN_FLOAT32 and is_simple and getattr(results, "dtype", None) in _HALVES:
             results.copy_(op(*pytree.tree_map_only(_is_inexact, torch.Tensor.float, args)))
         for result in targets or filter(_is_inexact, pytree.tree_leaves(results)):
-            self._move_result(result, _scale_of_error(name, args, result))
+            if self._trial != _UNDERFLOW:  # or a sum that has become zero would not stay so
+                self._move_result(result, _scale_of_error(name, args, result))
         return results
 
     def _moved_operand(self, x: torch.Tensor, name: str) -> torch.Tensor:
@@ -121,9 +137,7 @@ class _Jitter(TorchDispatchMode):
         limits, wide = torch.finfo(x.dtype), _wide(x)
         reals, sums_in = _as_reals(wide), torch.finfo(torch.promote_types(x.dtype, torch.float32))
         mantissas = torch.frexp(reals.nan_to_num(0, 0, 0)).mantissa
-        moved = (reals * (1 + torch.sin(mantissas * (1e9 + 1e5 * self._trial)) * _step(x))).clamp(
-            limits.min, limits.max
-        )
+        moved = (reals * (1 + torch.sin(mantissas * self._frequency) * _step(x))).clamp(limits.min, limits.max)
         if self._trial in (_OVERFLOW, _UNDERFLOW) and (name in _SUMS or name in _SQUARES):
             is_huge = moved.abs() > sums_in.max**0.5 / 1e3  # the CPU may have overflowed, or the device
             moved = torch.where(is_huge, torch.nan if self._trial == _OVERFLOW else 0, moved)
@@ -147,10 +161,11 @@ def _scale_of_error(name: str, args: Sequence[Any], result: torch.Tensor) -> tor
 
 
 def _precisely(op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Some of the CPU's sums are further from the exact result than a change of their operands would show."""
+    """Some of the CPU's kernels are further from the exact result than a change of their operands would show."""
     results = op(*args, **kwargs)
     names_a_dtype = any(isinstance(each, torch.dtype) for each in (*args, *kwargs.values()))
-    if (name in _SUMS or name in _SQUARES) and not (op._schema.is_mutable or names_a_dtype):
+    is_rounded = name in _SUMS or name in _SQUARES or (torch.Tag.pointwise in op.tags and name not in _EXACT)
+    if is_rounded and not (op._schema.is_mutable or names_a_dtype):
         precise = _PRECISE_FORMS.get(name, op)(*pytree.tree_map_only(_is_inexact, _wide, args), **kwargs)
         for result, better in zip(pytree.tree_leaves(results), pytree.tree_leaves(precise)):
             if _is_inexact(result):
@@ -167,9 +182,9 @@ def _layer_norm(x: torch.Tensor, shape: Sequence[int], weight: Any, bias: Any, e
 _PRECISE_FORMS: dict[str, Any] = {"dot": lambda a, b: (a * b).sum(), "native_layer_norm": _layer_norm}
 
 
-def _adds_number_to_half(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _has_number_beside_half(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """The CPU rounds the number to half precision first. CUDA and this device do not."""
-    if name not in ("add", "sub", "rsub") or "out" in kwargs:
+    if name not in ("add", "sub", "rsub", "mul", "div") or "rounding_mode" in kwargs or "out" in kwargs:
         return False
     return any(not torch.is_tensor(x) or x.ndim == 0 for x in args[:2]) and torch.result_type(*args[:2]) in _HALVES
 
@@ -184,7 +199,14 @@ def _in_float32(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.T
 def _is_exact_arithmetic(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     is_rounded_once = name in _EXACT_IF_REAL or (name == "div" and client.platform().has_fast_exact_division)
     is_real = not any(torch.is_tensor(x) and x.is_complex() for x in args)
+    if name == "mul" and is_real and all(_is_whole(x) for x in args):  # LLVM may merge this into the sum that reads it
+        return bool((torch.as_tensor(args[0]).double() * args[1]).abs().le(2**24).all())
     return is_rounded_once and is_real and len(args) <= 2 and kwargs.get("alpha", 1) == 1
+
+
+def _is_whole(x: Any) -> bool:
+    """Return whether it may have been cast from integers, and so be known not to be NaN."""
+    return bool((torch.as_tensor(x).double().frac() == 0).all())
 
 
 def _wide(x: torch.Tensor) -> torch.Tensor:
