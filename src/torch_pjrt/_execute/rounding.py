@@ -92,9 +92,11 @@ class _Jitter(TorchDispatchMode):
         name, kwargs = op.overloadpacket.__name__.removesuffix("_"), kwargs or {}
         operands = filter(_is_inexact, pytree.tree_leaves(args))
         is_unsure = any(each.untyped_storage() in self._unsure for each in operands)
-        # Even an op that is rounded exactly rounds otherwise once its operands differ.
-        is_exact = op.is_view or name in _EXACT or (not is_unsure and _is_exact_arithmetic(name, args, kwargs))
+        is_rounded_once = _is_exact_arithmetic(name, args, kwargs)
+        is_exact = op.is_view or name in _EXACT or is_rounded_once
         results = self._run(op, name, args, kwargs, is_exact)
+        if is_rounded_once and is_unsure and _is_inexact(results) and self._trial > _PRECISE:
+            self._move_result(results, results, ulps=1)  # other operands would round otherwise
         if is_unsure or not is_exact:
             self._unsure.update(
                 {each.untyped_storage(): True for each in filter(_is_inexact, pytree.tree_leaves(results))}
@@ -146,11 +148,12 @@ class _Jitter(TorchDispatchMode):
         moved, self.has_moved = torch.where(reals.isfinite(), moved, reals), True
         return (torch.view_as_complex(moved.contiguous()) if x.is_complex() else moved).to(x.dtype)
 
-    def _move_result(self, result: torch.Tensor, scale: torch.Tensor) -> None:
+    def _move_result(self, result: torch.Tensor, scale: torch.Tensor, ulps: int | None = None) -> None:
         wide = _wide(result)
         size = wide.abs().maximum(_wide(scale).abs()) + torch.finfo(result.dtype).tiny
         ups, downs = torch.rand(2, *wide.shape, dtype=wide.dtype, generator=self._generator)
-        result.copy_(wide + (ups - downs) * size.nan_to_num(0, 0, 0) * _step(result))
+        step = _step(result) if ulps is None else ulps * torch.finfo(result.dtype).eps
+        result.copy_(wide + (ups - downs) * size.nan_to_num(0, 0, 0) * step)
         self.has_moved = True
 
 
