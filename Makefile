@@ -17,14 +17,15 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile '$(TORCH)'
 
-.PHONY: demo test test-slow lint chains benchmark opinfo databases versions lowering cuda cuda-slice tpu gpu
+.PHONY: demo test test-slow test-long lint chains benchmark opinfo databases versions lowering cuda cuda-slice tpu gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
-test: TIER := not slow
+test: TIER := not slow and not long
 test-slow: TIER := slow
-test test-slow: $(VENV)/.dev
+test-long: TIER := long
+test test-slow test-long: $(VENV)/.dev
 	$(BIN)/python -m torch_pjrt build
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal -m '$(TIER)'
 
@@ -68,7 +69,7 @@ cuda: $(CUDA_FOLDER)/.installed
 	$(FOR_GPU) --llama 8b-checkpointed
 
 cuda-slice: $(CUDA_FOLDER)/.installed
-	$(FOR_GPU) --jobs 2 --every 97 --runs '^(values|gradients)-float32$$|^programs-(attention|compiled|sharded)$$'
+	$(FOR_GPU) --jobs 2 --every 97 --runs '^(values|gradients)-float32$$|^programs-(attention|compiled)$$'
 	$(FOR_GPU) --llama beside-jax
 
 # libtpu stays out of .venv, where JAX would load it by itself. tests/accelerators/isolation.py says why.

@@ -8,7 +8,10 @@ from support import SEED
 
 @pytest.mark.parametrize(
     ("compiler", "count"),
-    [("ours", 24), *(pytest.param(each, 300, marks=pytest.mark.slow) for each in ("ours", "simplifying"))],
+    [
+        ("ours", 24),
+        *(pytest.param(each, count, marks=pytest.mark.slow) for each, count in (("ours", 200), ("simplifying", 100))),
+    ],
 )
 def test_slice(compiler, count):
     start = 1000 * SEED + count

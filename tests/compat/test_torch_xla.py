@@ -65,7 +65,7 @@ LIBRARIES = "import accelerate, lightning, transformers; from transformers impor
 INSTALL = "import torch_pjrt; torch_pjrt.compat.install()"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "imports",
     [f"{INSTALL}; {LIBRARIES}", f"{LIBRARIES}; {INSTALL}"],

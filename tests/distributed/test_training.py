@@ -95,7 +95,7 @@ def test_distributed_data_parallel(torchrun, expected):
     assert_follows(reports(torchrun(EXAMPLES / "train_ddp.py", "--steps", STEPS)), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_both_kinds_of_sharding_on_four_processes_resume_on_two(run_ranks, expected, tmp_path):
     def run(size, steps):
         source = f"""
@@ -119,7 +119,7 @@ def test_trainer_and_accelerate_on_two_processes(run_ranks, tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_mesh_of_two_processes_resumes_after_a_rank_is_killed(torchrun, expected, tmp_path):
     script = tmp_path / "dies_while_saving.py"
     script.write_text(
