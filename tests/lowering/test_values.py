@@ -14,7 +14,7 @@ import torch_pjrt
 from torch_pjrt._execute import host
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._passes import history
-from torch_pjrt._runtime import options
+from torch_pjrt._runtime import client, options
 
 CASES = MERGED | FUSED
 
@@ -66,7 +66,7 @@ def test_an_option_that_drops_a_guard_says_what_is_at_risk():
 def test_a_guard_that_the_compiler_refuses_is_not_dropped_in_silence(monkeypatch):
     monkeypatch.setitem(options._GUARDS, "xla_no_longer_there", (False, "sums go wrong"))
     with pytest.warns(UserWarning, match="refuses the option xla_no_longer_there, without which sums go wrong"):
-        kept = options._defaults.__wrapped__()
+        kept = options._defaults.__wrapped__(client.platform())
     assert "xla_no_longer_there" not in kept and "xla_allow_excess_precision" in kept
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from torch_pjrt._runtime import client
 from torch_pjrt._runtime.platform import Options as Options
+from torch_pjrt._runtime.platform import Platform
 from torch_pjrt._runtime.platform import Setting as Setting
 
 DISABLED_PASSES = "xla_disable_hlo_passes"
@@ -26,8 +27,9 @@ def _guards() -> dict[str, tuple[Setting, str]]:
 
 def with_defaults(options: Options) -> dict[str, Setting]:
     """The passes that the user disables are added to ours."""
-    ours = _defaults().get(DISABLED_PASSES)
-    return _defaults() | dict(without_pass(options, str(ours)) if ours else options)
+    defaults = _defaults(client.platform())
+    ours = defaults.get(DISABLED_PASSES)
+    return defaults | dict(without_pass(options, str(ours)) if ours else options)
 
 
 def without_pass(options: Options, name: str) -> Options:
@@ -37,7 +39,7 @@ def without_pass(options: Options, name: str) -> Options:
 
 
 @functools.cache
-def _defaults() -> dict[str, Setting]:
+def _defaults(_platform: Platform) -> dict[str, Setting]:
     """XLA drops options from time to time, and refuses those that it does not know."""
     wanted = {name: setting for name, (setting, _) in _guards().items()}
     for name in list(wanted) if _objection(wanted) else ():
