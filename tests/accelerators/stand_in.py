@@ -22,6 +22,7 @@ from jax.interpreters import mlir
 from torch_pjrt._runtime import client, executables, platform
 
 _QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}  # the CPU platform only has to get the values right
+_TPU_INFO = tpu_info.get_device_kind.__module__  # later releases of JAX define it in another module
 _A_TPU = {"get_device_kind": lambda: "TPU v5 lite", "get_num_device_cores": lambda: 1}
 _JAX_NAMES = {"cuda": "gpu", "tpu": "tpu"}
 _CUDA_LIBRARIES = SimpleNamespace(cusolver_get_version=lambda: 12003)  # the plugin would ask the library itself
@@ -89,7 +90,7 @@ def standing_in_for(target):
         mock.patch.object(linalg, "cuda_versions", linalg.cuda_versions and _CUDA_LIBRARIES),
         mock.patch.object(client, "platform", functools.cache(lambda: platform.named(_JAX_NAMES[target.platform]))),
         mock.patch.multiple(tpu_info, **_A_TPU),
-        mock.patch.multiple(tpu_info.get_tpu_info.__module__, **_A_TPU),  # later releases define it elsewhere
+        mock.patch.multiple(_TPU_INFO, **_A_TPU),
         mock.patch.object(jax.stages.Traced, "lower", lower_and_remember),
         mock.patch.object(executables, "_compile", compile_twice),
     ):
