@@ -120,6 +120,14 @@ def test_long_sums_stay_accurate(shape, dims):
     assert_matches_cpu(lambda x: (x.amax(dims), (-x).amax(dims), (x * 1e5).long().amin(dims)), x, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_extremes_of_long_rows_and_columns(dtype):
+    x = torch.randn(6, 5000, dtype=dtype)
+    x[0], x[1], x[2, 7], x[3, 9], x[4, ::2] = -x[0].abs(), -torch.inf, torch.nan, -torch.nan, torch.inf
+    x[5] = x[5].abs() * torch.finfo(dtype).tiny / 64
+    assert_matches_cpu(lambda x: (x.amax(1), x.amin(1), x.amax(0), x.amin(0), x[:2].max()), x, rtol=0, atol=0)
+
+
 def test_a_long_dot_product_stays_accurate():
     x = (torch.randn(2, 1, 500_000) * 30).round()
     exact, on_device = (x.double() @ x.double().mT).float(), x.to("xla")

@@ -115,6 +115,10 @@ class View:
     def permute(self, *dims: int) -> "View":
         return replace(self, shape=tuple(self.shape[d] for d in dims), strides=tuple(self.strides[d] for d in dims))
 
+    def view(self, *shape: int) -> "View":
+        """For one that is row-major."""
+        return replace(self, shape=shape, strides=_row_major(shape))
+
     def unflatten(self, dim: int, sizes: Sequence[int]) -> "View":
         inner = [self.strides[dim] * stride for stride in _row_major(sizes)]
         shape, strides = list(self.shape), list(self.strides)

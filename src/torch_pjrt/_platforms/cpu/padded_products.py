@@ -39,7 +39,7 @@ def product(
     def by_library(lhs: Array, rhs: Array, true_sizes: Array) -> list[Array]:
         transposed = (not left.is_inner_last(lhs), right.is_inner_last(rhs))
         return [
-            _multiply(form, sizes, transposed, bounds, is_summed, left.matrices(lhs), right.matrices(rhs), true_sizes)
+            _multiply(form, sizes, transposed, bounds, is_summed, left.grouped(lhs), right.grouped(rhs), true_sizes)
         ]
 
     true_sizes = jnp.stack([jnp.asarray(size, np.int32) for size, _ in factors])
@@ -74,7 +74,7 @@ def _multiply(
             """Its rows are joined in the order that they have in memory, where a copy is quick."""
             if dim is not None:
                 cuts[dim] = slice(None)
-            matrix: Any = stored[0][tuple(cuts[:: -1 if is_transposed else 1])]
+            matrix: Any = stored[tuple(cuts[:: -1 if is_transposed else 1])]
             if dim is not None:
                 dim ^= is_transposed
                 matrix = Call(aten.flatten.using_ints, real_part(matrix, dim, share), dim, dim + len(bounds) - 1)

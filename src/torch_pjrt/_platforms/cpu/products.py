@@ -52,13 +52,13 @@ def dot_general(
     shape = (*(lhs.shape[axis] for axis in left.batch + left.free), *(rhs.shape[axis] for axis in right.free))
 
     def by_library(lhs: Array, rhs: Array, bias: Array | None = None) -> list[Array]:
-        a, b = convert(left.matrices(lhs), working), convert(right.matrices(rhs), working)
+        a, b = convert(left.grouped(lhs), working), convert(right.grouped(rhs), working)
         transposed = (not left.is_inner_last(lhs), right.is_inner_last(rhs))
         if working == FLOAT32:
-            total = _multiply(form, sizes, transposed, a, b).reshape(shape)
+            total = _multiply(form, sizes, shape, transposed, a, b)
             return [convert(total if bias is None else total + convert(bias, FLOAT32), dtype)]
         addends = [] if bias is None else [_as_matrices(convert(bias, dtype), shape, sizes)]
-        return [_multiply(form, sizes, transposed, a, b, *addends).reshape(shape)]
+        return [_multiply(form, sizes, shape, transposed, a, b, *addends)]
 
     return library.either(by_library, plain, operands, [Spec(shape, dtype)])[0]
 
@@ -89,10 +89,20 @@ class Axes:
     def size(self, axes: Sequence[int]) -> int:
         return math.prod(self.shape[axis] for axis in axes)
 
-    def matrices(self, x: Array) -> Array:
-        """With three axes, of which the last in memory stays last."""
-        groups = (self.batch, self.free, self.inner) if self.is_inner_last(x) else (self.batch, self.inner, self.free)
-        return lax.transpose(x, sum(groups, ())).reshape(*map(self.size, groups))
+    def grouped(self, x: Array) -> Array:
+        """Return `x` with its batch axes first. Of the other two roles, the last in memory stays last."""
+        return lax.transpose(
+            x, self.batch + (self.free + self.inner if self.is_inner_last(x) else self.inner + self.free)
+        )
+
+
+def as_matrices(views: Sequence[View], sizes: Sequence[int], transposed: Sequence[bool]) -> list[View]:
+    """Return the two grouped operands with three axes. XLA would make a copy for a reshape that follows another."""
+    batch, rows, inner, columns = sizes
+    return [
+        x.view(batch, width, height).permute(0, 2, 1) if is_transposed else x.view(batch, height, width)
+        for x, is_transposed, (height, width) in zip(views, transposed, [(rows, inner), (inner, columns)])
+    ]
 
 
 def _as_matrices(bias: Array, shape: tuple[int, ...], sizes: Sequence[int]) -> Array:
@@ -102,14 +112,20 @@ def _as_matrices(bias: Array, shape: tuple[int, ...], sizes: Sequence[int]) -> A
     return jnp.broadcast_to(bias, shape).reshape(batch, rows, columns)
 
 
-def _multiply(form: choices.ProductForm, sizes: tuple[int, ...], transposed: Sequence[bool], *operands: Array) -> Array:
+def _multiply(
+    form: choices.ProductForm,
+    sizes: tuple[int, ...],
+    shape: tuple[int, ...],
+    transposed: Sequence[bool],
+    *operands: Array,
+) -> Array:
     batch, rows, _, columns = sizes
     dtype = operands[0].dtype
     batches, heights, depths, widths = cheapest_parts(form, sizes, transposed, cuts_inner=dtype == FLOAT32)
 
     def pieces(*views: View) -> Iterator[Call]:
-        a, b = (x.permute(0, 2, 1) if is_transposed else x for x, is_transposed in zip(views, transposed))
-        *addends, out = views[2:]
+        a, b = as_matrices(views, sizes, transposed)
+        addends, out = views[2:-1], views[-1].view(len(depths), batch, rows, columns)
         for some, down, (term, inner), across in itertools.product(batches, heights, enumerate(depths), widths):
             matrices = some.start if some.stop - some.start == 1 else some
             x, y, target = a[matrices, down, inner], b[matrices, inner, across], out[term, matrices, down, across]
@@ -120,7 +136,9 @@ def _multiply(form: choices.ProductForm, sizes: tuple[int, ...], transposed: Seq
             start = Call(aten.copy_.default, target, *addend) if addend else target
             yield Call(torch.ops.torch_pjrt.onednn_product.default, _dense(x), _dense(y), start, bool(addend))
 
-    (terms,) = library.run(pieces, operands, [Spec((len(depths), batch, rows, columns), dtype)])
+    if len(depths) == 1:
+        return library.run(pieces, operands, [Spec(shape, dtype)])[0]
+    (terms,) = library.run(pieces, operands, [Spec((len(depths), *shape), dtype)])
     return functools.reduce(lax.add, jnp.unstack(terms))
 
 

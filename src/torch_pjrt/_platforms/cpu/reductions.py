@@ -49,6 +49,20 @@ def _reduce(x: Array, axes: Sequence[int], combine: Combine, start_of: Callable[
     return directly(x, axes).reshape(kept)
 
 
+def _extreme(x: Array, axes: Sequence[int], combine: Combine, start_of: Callable[[Any], Any], **_: Any) -> Array:
+    """LLVM compares floats one at a time, for the sake of NaN. Integers in the same order are read in vectors."""
+    if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize < 4 or x.size <= LONGEST_RUN:
+        return _reduce(x, axes, combine, start_of)
+    integer = np.dtype(f"int{8 * x.dtype.itemsize}")
+    winner = np.asarray(~start_of(integer), integer)  # its bits are those of a NaN
+
+    def in_order(bits: Array) -> Array:
+        return lax.select(bits < 0, bits ^ np.asarray(np.iinfo(integer).max, integer), bits)
+
+    keys = lax.select(x != x, lax.full(x.shape, winner), in_order(lax.bitcast_convert_type(x, integer)))
+    return lax.bitcast_convert_type(in_order(_reduce(keys, axes, combine, start_of)), x.dtype)
+
+
 def _trailing(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
     """Return the last axes, if they are reduced or have one element."""
     first = max((axis + 1 for axis, size in enumerate(shape) if size > 1 and axis not in axes), default=0)
@@ -87,7 +101,11 @@ KINDS: dict[Any, tuple[Combine, Callable[[Any], Any]]] = {
     lax.reduce_max_p: (lax.max, functools.partial(_limit, -1)),
     lax.reduce_min_p: (lax.min, functools.partial(_limit, 1)),
 }
-RULES = tuple(
-    (primitive, mlir.lower_fun(functools.partial(_reduce, combine=combine, start_of=start), multiple_results=False))
-    for primitive, (combine, start) in KINDS.items()
-)
+
+
+def _rule(primitive: Any, reduce: Callable[..., Array]) -> tuple[Any, Any]:
+    combine, start_of = KINDS[primitive]
+    return primitive, mlir.lower_fun(functools.partial(reduce, combine=combine, start_of=start_of), False)
+
+
+RULES = (_rule(lax.reduce_sum_p, _reduce), _rule(lax.reduce_max_p, _extreme), _rule(lax.reduce_min_p, _extreme))
