@@ -70,6 +70,13 @@ def test_rounding_explains_a_cancellation_and_a_step_but_not_a_wrong_element():
     assert [wrong.nonzero().tolist() for wrong in rounding.outliers(exact, compute)] == [[[1, 5]], [[0, 0]], [[2, 2]]]
 
 
+@pytest.mark.parametrize(("scale", "may_overflow"), [(1e30, False), (3e38, True)])
+def test_only_a_sum_that_may_overflow_may_be_anything(scale, may_overflow):
+    x = torch.tensor([1.0, 1, -1, -0.5]) * scale
+    (wrong,) = rounding.outliers([torch.tensor(7.0)], lambda: [x.sum()])
+    assert wrong.item() != may_overflow
+
+
 @pytest.mark.slow
 @pytest.mark.cpu_platform
 def test_the_variable_finds_what_an_option_of_the_users_brings_back():
