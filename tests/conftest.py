@@ -15,6 +15,7 @@ import torch
 from support import ON_CPU_PLATFORM, forget_programs
 
 import torch_pjrt
+from torch_pjrt._execute import scheduling
 from torch_pjrt._execute.state import state_of
 from torch_pjrt._runtime import client
 
@@ -47,14 +48,32 @@ def auto_mode(monkeypatch):
 
 
 @pytest.fixture
+def change_policy(monkeypatch):
+    """Gives the schedule other thresholds, for one test."""
+
+    def change(**fields):
+        monkeypatch.setattr(scheduling, "policy", lambda real=scheduling.policy: dataclasses.replace(real(), **fields))
+
+    return change
+
+
+@pytest.fixture
+def replayed(change_policy):
+    """Every graph that can be replayed is."""
+    change_policy(replays=ON_CPU_PLATFORM, pads=False, variants_before_replay=0, most_replays=1 << 30)
+
+
+@pytest.fixture
 def own_plans():
     """For a test that changes what a lowering does. A plan keeps its trace."""
     from torch_pjrt._device import dispatch
-    from torch_pjrt._record import planner
+    from torch_pjrt._record import analogies, planner
 
     def forget():
         dispatch.plans.clear()
         planner._plans.clear()
+        planner._tried.clear()
+        analogies._examples.clear()
 
     forget()
     yield

@@ -22,7 +22,7 @@ SEED = int(os.environ.get("TEST_SEED", 0))  # by which a test picks its slice of
 def forget_programs():
     """Have every device start anew: with nothing compiled, and no history."""
     for each in _states.values():
-        for name in ("programs", "splits", "history", "families", "stable_stretches"):
+        for name in ("programs", "splits", "history", "padded_kinds"):
             setattr(each, name, getattr(DeviceState(), name))
 
 

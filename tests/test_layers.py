@@ -8,23 +8,12 @@ from pathlib import Path
 import pytest
 
 import torch_pjrt
+from torch_pjrt._private import internals, patches
 
 ROOT = Path(torch_pjrt.__file__).parent
-LAYERS = [
-    {"_cache", "_folders"},
-    {"_shim", "_runtime"},
-    {"_lowering"},
-    {"_padding"},
-    {"_platforms"},
-    {"_graph"},
-    {"_passes"},
-    {"_execute"},
-    {"_record"},
-    {"_device"},
-    {"_compiler", "_distributed"},
-    {"_kernels"},
-    {"_compat"},
-]
+# The architecture page has the folders in their order.
+ROWS = re.findall(r"^\| (`_.*?) \|", (Path(__file__).parents[1] / "docs/architecture.md").read_text(), re.MULTILINE)
+LAYERS = [{"_cache", "_folders"}, *(set(re.findall(r"_\w+", row)) for row in ROWS)]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 
 
@@ -84,3 +73,38 @@ def comparisons_of_platforms(source):
 def test_the_core_compares_no_platforms_name():
     assert len(list(comparisons_of_platforms('device.platform == "gpu" or platform().name in ("CPU", "TPU")'))) == 2
     assert not [(name, each) for name, path in CORE.items() for each in comparisons_of_platforms(path.read_text())]
+
+
+OPERATORS = {"_assert_async", "_safe_softmax"}
+
+
+def private_names(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        names += [ast.unparse(node)] if isinstance(node, ast.Attribute) and node.attr not in OPERATORS else []
+        yield from (n for n in names if re.fullmatch(r"(torch|jax|dist)(?!\.ops\.)(\.\w+)*\._[a-zA-Z]\w*(\.\w+)*", n))
+
+
+def test_private_names_of_torch_and_jax_are_in_one_place():
+    assert len(set(private_names("from jax._src import a; torch._C.b; torch.ops.aten._c; torch.__version__"))) == 3
+    others = [path for name, path in MODULES.items() if not name.startswith("torch_pjrt._private")]
+    assert not [(path.name, each) for path in others for each in private_names(path.read_text())]
+
+
+def test_each_private_name_exists():
+    assert all(getattr(internals, name) is not None for name in internals.PATHS)
+
+
+def test_the_manual_lists_the_patches_of_the_table():
+    page = (Path(__file__).parents[1] / "docs/differences.md").read_text().partition("## What importing")[2]
+    paths = [target.partition(":")[2] for target in patches.TARGETS]
+    for path in paths:
+        assert all(part in page for part in path.split(".")), path
+    names = {part for path in paths for part in path.split(".")}
+    rows = re.findall(r"^\| (.*?) \|", page.partition("Without it |")[2].partition("\n## ")[0], re.MULTILINE)
+    assert len(rows) > 20 and [row for row in rows if names.isdisjoint(re.findall(r"\w+", row))] == []
+    with pytest.raises(LookupError, match="not in the table"):
+        patches.apply("torch:Tensor.cos", print)

@@ -16,7 +16,7 @@ from torch_pjrt._shim import build
 
 def _info(_: argparse.Namespace) -> None:
     print(f"python {platform.python_version()} on {platform.platform()}")
-    found = {d.name.lower().replace("_", "-"): d.version for d in metadata.distributions() if d.name}
+    found = {d.name.lower().replace("_", "-"): d.version for d in [*metadata.distributions()][::-1] if d.name}
     for name in sorted(found):
         if name in ("torch", "torch-pjrt", "libtpu") or name.startswith("jax"):
             print(name, found[name])

@@ -5,8 +5,3 @@ import pytest
 def small_tiles(change_platform):
     """Tiles of 8 by 8, so that a few dozen tokens take the loops."""
     change_platform(attention_tile_side=8)
-
-
-@pytest.fixture
-def replayed(auto_mode, state, monkeypatch):
-    monkeypatch.setattr(state.history, "reason_to_replay", lambda *_: "a test asks for it")

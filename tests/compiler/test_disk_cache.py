@@ -9,8 +9,8 @@ from support import run_python
 
 import torch_pjrt
 from torch_pjrt._execute.state import state_of
-from torch_pjrt._passes.families import Families
 from torch_pjrt._runtime import disk_cache, settings
+from torch_pjrt._schedule.history import History
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def folder(tmp_path, monkeypatch):
 def hits(length=3):
     """Whether a program that is not in memory comes from the disk."""
     state_of(0).programs.clear()
-    state_of(0).families = Families()
+    state_of(0).history = History()
     torch_pjrt.reset_metrics()
     assert torch.ones(length).to("xla").sum().item() == length
     assert torch_pjrt.metrics().compiles + torch_pjrt.metrics().disk_hits == 1
@@ -102,7 +102,7 @@ def test_options_are_part_of_the_key(folder):
 def test_a_warm_start_neither_probes_nor_traces(tmp_path):
     source = """
         import os, torch, torch_pjrt
-        from torch_pjrt._execute import tracing
+        from torch_pjrt._programs import tracing
         from torch_pjrt._record import planner
         if os.listdir(os.environ["TORCH_PJRT_CACHE"]):
             planner.probe = tracing.Tracing.run = tracing._lower = None

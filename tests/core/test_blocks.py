@@ -8,14 +8,11 @@ from support import assert_matches_cpu, late, run_python
 from torch import nn
 
 import torch_pjrt
-from torch_pjrt._execute import scheduling
-from torch_pjrt._passes import blocks
 
 
 @pytest.fixture
-def small_blocks(state, monkeypatch):
-    for name, size in (("SMALLEST_GRAPH", 24), ("SMALLEST_TRAINING_STEP", 24), ("SMALLEST_BLOCK", 4)):
-        monkeypatch.setattr(blocks, name, size)
+def small_blocks(change_policy):
+    change_policy(smallest_in_blocks=24, smallest_training_step_in_blocks=24, smallest_block=4)
 
 
 def compiled_nodes(state):
@@ -54,8 +51,8 @@ def test_training_in_blocks_follows_the_cpu_and_depth_compiles_nothing_more(smal
 
 
 @pytest.mark.slow
-def test_a_step_that_goes_on_is_joined_into_one_program_at_a_fixed_count(small_blocks, monkeypatch):
-    monkeypatch.setattr(scheduling, "RUNS_BEFORE_JOINING", 2)
+def test_a_step_that_goes_on_is_joined_into_one_program_at_a_fixed_count(small_blocks, change_policy):
+    change_policy(run_that_compiles_whole=2, first_whole_run=5)
     start, ids, executions = deep_model(8).double(), torch.randint(9, (6,)), []
     model = copy.deepcopy(start).to("xla")
     for _ in range(7):
@@ -65,6 +62,21 @@ def test_a_step_that_goes_on_is_joined_into_one_program_at_a_fixed_count(small_b
     assert [count == 1 for count in executions] == [False] * 4 + [True] * 3
     train(start, [ids] * 7)
     torch.testing.assert_close(model.state_dict(), start.state_dict(), check_device=False)
+
+
+def test_inference_that_goes_on_is_joined_too(small_blocks, change_policy):
+    change_policy(run_that_compiles_whole=2, first_whole_run=4)
+    model, ids, executions = deep_model(8).eval().requires_grad_(False), torch.randint(9, (6,)), []
+    expected, model = model(ids), model.to("xla")
+    with torch_pjrt.explain(schedules=True) as report:
+        for _ in range(5):
+            torch_pjrt.reset_metrics()
+            torch.testing.assert_close(model(ids.to("xla")).cpu(), expected)
+            executions.append(torch_pjrt.metrics().executions)
+    assert [count == 1 for count in executions] == [False] * 3 + [True] * 2
+    schedules = [event.cause for event in report if event.kind == "schedule"]
+    assert ["blocks of" in each for each in schedules] == [True] * 3 + [False] * 2
+    assert schedules[3].endswith("ops: one program, as it has run 4 times")
 
 
 def test_a_bad_batch_changes_no_block_of_a_deep_model(small_blocks):

@@ -10,7 +10,8 @@ from support import run_python
 from torch import nn
 
 import torch_pjrt
-from torch_pjrt._execute import checking, rounding, strided
+from torch_pjrt._execute import checking, rounding
+from torch_pjrt._programs import strided
 from torch_pjrt._runtime import settings
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -68,6 +69,12 @@ def test_rounding_explains_a_cancellation_and_a_step_but_not_a_wrong_element():
     exact[1][0, 0] = torch.nan
     exact[2][2, 2] = exact[2][2, 2].nextafter(torch.tensor(9.0))
     assert [wrong.nonzero().tolist() for wrong in rounding.outliers(exact, compute)] == [[[1, 5]], [[0, 0]], [[2, 2]]]
+
+
+def test_an_op_on_integers_gets_every_trial():
+    x = torch.full((7000,), 4)
+    (wrong,) = rounding.outliers([x.tanh().square() - 2.0**-22], lambda: [x.tanh().square()])
+    assert not wrong.any()
 
 
 @pytest.mark.parametrize(("scale", "may_overflow"), [(1e30, False), (3e38, True)])

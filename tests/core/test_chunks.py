@@ -5,14 +5,15 @@ import torch
 from torch import nn
 
 import torch_pjrt
-from torch_pjrt._passes import chunks
+from torch_pjrt._schedule import chunks
+from torch_pjrt._schedule.policy import Policy
 
 MB = 1 << 20
 
 
 @pytest.fixture(autouse=True)
-def small_excess(monkeypatch):
-    monkeypatch.setattr(chunks, "SMALLEST_EXCESS", 2 * MB)
+def small_excess(change_policy):
+    change_policy(smallest_excess=2 * MB)
 
 
 def most_temporary(state):
@@ -32,7 +33,7 @@ def accumulated(device, sizes):
 @pytest.mark.slow
 @pytest.mark.parametrize("sizes", [[512] * 12, [512, 480, 500, 490]], ids=["equal", "unequal"])
 def test_micro_batches_take_the_memory_of_one(sizes, state, monkeypatch):
-    monkeypatch.setattr("torch_pjrt._passes.overlap.is_worth_starting", lambda *_: False)
+    monkeypatch.setattr("torch_pjrt._schedule.overlap.is_worth_starting", lambda *_: False)
     accumulated("xla", [512])
     of_one = most_temporary(state)
     torch.testing.assert_close(accumulated("xla", sizes), accumulated("cpu", sizes))
@@ -57,7 +58,7 @@ def test_layers_are_not_chunks(state):
     with torch.no_grad():
         nn.Sequential(*layers).to("xla")(torch.ones(1024, 8).to("xla")).cpu()
     (program,) = state.programs.values()
-    assert chunks.chunk_edges(program.graph, 1 << 40) == []
+    assert chunks.chunk_edges(program.graph, 1 << 40, Policy()) == []
 
 
 def test_programs_are_dropped_while_memory_mappings_are_short(state, monkeypatch):

@@ -2,8 +2,10 @@
 
 import copy
 import random
+import sys
 
 import forced_padding
+import jax
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,9 +17,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import torch_pjrt
 from torch_pjrt import spmd
 from torch_pjrt._execute import values
-from torch_pjrt._padding import arrays
-from torch_pjrt._passes import families, refinement
 from torch_pjrt._runtime import memory, settings
+from torch_pjrt._schedule.policy import Policy
+from torch_pjrt._shapes.rules import arrays
+from torch_pjrt._shim import native
 
 LENGTHS = [9, 12, 7, 11, 5, 10, 8, 6]
 
@@ -216,7 +219,7 @@ def test_an_axis_that_is_split_stays_split(is_marked_apart):
 
 def test_shapes_that_each_last_are_never_padded():
     for length in (9, 12, 7, 11):
-        for _ in range(families.RUNS_UNTIL_STEADY):
+        for _ in range(Policy.runs_until_steady):
             torch.ones(length).to("xla").sum().item()
     assert (torch_pjrt.metrics().compiles, torch_pjrt.metrics().padded_runs) == (4, 0)
 
@@ -269,7 +272,7 @@ def test_steady_shapes_are_never_padded():
 
 
 def test_a_size_that_keeps_coming_back_earns_its_exact_program():
-    for length in [*range(5, 20), *[13] * families.RUNS_OF_A_FAVOURITE]:
+    for length in [*range(5, 20), *[13] * Policy.runs_of_a_favourite]:
         total(length)
     torch_pjrt.reset_metrics()
     total(13)
@@ -279,27 +282,26 @@ def test_a_size_that_keeps_coming_back_earns_its_exact_program():
 
 
 @pytest.mark.slow
-def test_auto_mode_sees_the_range_of_a_size_before_it_compiles(auto_mode):
-    step, sizes = training(text_model(), text_loss), [20, 9, 33, 14, 41, 27, 6, 38, 17, 30, 11, 36, 23, 8]
-    for size in sizes[:6]:
-        for device in ("xla", "cpu"):
-            torch.manual_seed(size)
-            step(device, size)
-    assert torch_pjrt.metrics().replays and not torch_pjrt.metrics().padded_runs
-    check(step, sizes[6:], **CLOSE)
+def test_the_default_mode_pads_a_training_step_too(auto_mode):
+    check(training(text_model(), text_loss), **CLOSE)
     assert torch_pjrt.metrics().replays == 0
 
-    for _ in range(3):
-        step("xla", 300)
+
+def test_sizes_that_change_leave_other_work_as_it_was(state):
+    for length in LENGTHS:
+        total(length)
+    assert torch_pjrt.metrics().padded_runs
     torch_pjrt.reset_metrics()
-    step("xla", 300)
-    assert torch_pjrt.metrics().replays == 0
-
-
-def test_finer_bounds_suit_most_runs_and_leave_outliers_to_the_old_ones():
-    runs = [refinement.Run((size,), cost=512) for size in [*range(30, 60), 500, 480]]
-    assert refinement.best_bounds(runs, work_at=sum) == (60,)
-    assert refinement.mean_saving(runs, (60,), work=60) == 30 * (512 - 60) // 32
+    for length in (5, 9):
+        torch.ones(length).to("xla").exp().cpu()
+    large, frames = torch.ones(1 << 20).to("xla"), []
+    assert not torch_pjrt.metrics().padded_runs
+    assert isinstance(native.stored(native.locate(large)[0]).array, jax.Array)
+    F.hardswish(large)
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame))
+    torch.ops.aten.hardswish.default._op(large)
+    sys.setprofile(None)
+    assert frames == []
 
 
 def test_a_padded_program_that_does_not_fit_gives_way_to_the_exact_one(monkeypatch):

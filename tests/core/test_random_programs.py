@@ -10,8 +10,9 @@ from support import late
 
 import torch_pjrt
 from torch_pjrt._execute import values
-from torch_pjrt._padding import arrays
-from torch_pjrt._passes import blocks, parts
+from torch_pjrt._passes import parts
+from torch_pjrt._schedule import blocks
+from torch_pjrt._shapes.rules import arrays
 
 DTYPES = [torch.float32, torch.float64, torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool]
 
@@ -103,8 +104,7 @@ def test_compiled(seed):
 
 
 @pytest.mark.parametrize("seed", range(100, 140))
-def test_replayed(seed, auto_mode, state):
-    state.history.reason_to_replay = lambda *_: "the test says so"
+def test_replayed(seed, replayed):
     assert run(seed, "xla") == run(seed, "cpu")
     assert torch_pjrt.metrics().replays
 
@@ -160,8 +160,8 @@ def test_with_sizes_that_change(seed, state, monkeypatch):
 
 @pytest.fixture
 def random_blocks(state, monkeypatch):
-    def into_blocks(graph):
-        steps = parts.without_dead(list(blocks.by_element(list(graph.steps()))), graph.outputs)
+    def into_blocks(graph, _policy):
+        steps = parts.without_dead(list(parts.by_element(list(graph.statements()))), graph.outputs)
         if len(steps) < 5:
             return None
         edges = sorted(random.Random(graph.digest).sample(range(1, len(steps)), 2))

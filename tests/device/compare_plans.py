@@ -20,9 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_pjrt  # noqa: F401
-from torch_pjrt._graph import operators
-from torch_pjrt._graph.arguments import tensors_in
-from torch_pjrt._graph.operators import Operator
+from torch_pjrt._ir import operators
+from torch_pjrt._ir.arguments import tensors_in
+from torch_pjrt._ir.operators import Operator
 from torch_pjrt._lowering.table import lowerings
 from torch_pjrt._record.planner import dense_like
 from torch_pjrt._record.probing import cuda_forms, probe

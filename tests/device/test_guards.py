@@ -4,7 +4,7 @@ from support import assert_matches_cpu
 
 import torch_pjrt
 from torch_pjrt._device import guards
-from torch_pjrt._graph.operators import forms_of
+from torch_pjrt._ir.operators import forms_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -163,8 +163,7 @@ STEPS = [
 
 @pytest.mark.cpu_platform
 @pytest.mark.parametrize("seed", range(4))
-def test_no_bad_index_is_taken_for_good(seed, auto_mode, monkeypatch):
-    monkeypatch.setattr("torch_pjrt._passes.history.History.reason_to_replay", lambda *_: "this test is of the host")
+def test_no_bad_index_is_taken_for_good(seed, replayed):
     verdicts = set()
     for trial in range(150):
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from support import SEED
 
 import torch_pjrt
-from torch_pjrt._graph import operators
+from torch_pjrt._ir import operators
 from torch_pjrt._lowering.table import lowerings
 from torch_pjrt._record.probing import probe, shape_rules
 from torch_pjrt._record.probing.hollow_tensors import hollow_dense

@@ -70,10 +70,10 @@ def test_a_rank_that_drops_out_fails_the_other(run_ranks, fate, message):
 
 
 @pytest.mark.slow
-def test_a_mesh_over_processes(run_ranks):
+def test_a_mesh_over_processes(run_ranks, tmp_path):
     run_ranks(
-        """
-        import pytest, torch, torch.distributed as dist
+        f"""
+        import pathlib, time, pytest, torch, torch.distributed as dist
         from torch_pjrt import spmd
         from torch_pjrt._runtime import peers, watchdog
         dist.init_process_group("xla")
@@ -89,17 +89,30 @@ def test_a_mesh_over_processes(run_ranks):
         if rank == 0:  # what is replicated needs no other process
             assert (total * 2).item() == 2 * whole.sum().item()
 
-        with pytest.raises(RuntimeError, match="is doing something else"):
+        # A mesh leaves collectives asynchronous, and its programs do not overtake them.
+        ones, marker = torch.ones(3).to("xla"), pathlib.Path({str(tmp_path)!r}) / "went on"
+        dist.all_reduce(ones)
+        dist.barrier()
+        while rank == 1 and not marker.exists():
+            time.sleep(0.01)
+        dist.all_reduce(ones)
+        marker.touch()
+        assert (fed.sum().item(), ones.tolist()) == (whole.sum().item(), [4] * 3)
+        dist.all_reduce(ones)
+        assert torch.equal(marked.cpu(), whole)
+
+        with pytest.raises(RuntimeError, match="The ranks differ"):
             (fed.sum() if rank else fed.amax()).item()
         dist.barrier()
 
         peers._broken.clear()
         if rank == 0:
             watchdog.patience_seconds = 0.5
-            with pytest.raises(RuntimeError, match="did not join in within 0.5 seconds"):
+            with pytest.raises(RuntimeError, match="did not join in .* within 0.5 seconds"):
                 marked.cpu()
-            watchdog.patience_seconds = 60
-        dist.barrier()
+            marker.unlink()
+        while marker.exists():
+            time.sleep(0.01)
         """,
         devices=2,
     )

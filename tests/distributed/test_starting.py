@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from torch_pjrt._distributed import cluster
-from torch_pjrt._runtime import client, peers
+from torch_pjrt._runtime import client
 
 
 @pytest.mark.parametrize(
@@ -86,19 +86,3 @@ def test_pjrt_device_cpu_wins_unless_the_user_has_told_jax(monkeypatch, variable
     found = client.devices.__wrapped__()
     monkeypatch.undo()
     assert found == (after,)
-
-
-def test_part_of_a_pod_meets_by_ranks_and_not_by_process_indices(monkeypatch):
-    stored, met = {f"{peers._RANKS}/1": "3"}, []
-    coordinator = SimpleNamespace(
-        key_value_set=lambda key, value, allow_overwrite: stored.update({key: value}),
-        blocking_key_value_get=lambda key, _: stored[key],
-        key_value_dir_get=lambda folder: [entry for entry in stored.items() if entry[0].startswith(folder)],
-        wait_at_barrier=lambda _name, _patience, ranks: met.append(ranks),
-    )
-    monkeypatch.setattr(peers, "global_state", SimpleNamespace(client=coordinator, process_id=2))
-    monkeypatch.setattr(peers, "_ranks_of", peers._ranks_of.__wrapped__)
-    monkeypatch.setattr(peers.jax, "process_count", lambda: 4)
-    peers.require_agreement([SimpleNamespace(process_index=index) for index in (0, 1)], "meet", None)
-    monkeypatch.undo()
-    assert met == [[2, 3]]

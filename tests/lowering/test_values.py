@@ -13,8 +13,8 @@ from support import assert_matches_cpu, run_python
 import torch_pjrt
 from torch_pjrt._execute import host
 from torch_pjrt._lowering import dtypes
-from torch_pjrt._passes import history
 from torch_pjrt._runtime import client, options
+from torch_pjrt._schedule.policy import Policy
 
 CASES = MERGED | FUSED
 
@@ -28,13 +28,13 @@ def test_compiled(name):
 @pytest.mark.cpu_platform
 @pytest.mark.parametrize("name", ["two divisions", "extremes", "a shift in one row"])
 def test_in_the_default_mode_before_and_after_replay_ends(name, auto_mode):
-    for size in range(2, 2 + history.ONE_OFFS_BEFORE_REPLAY):
+    for size in range(2, 2 + Policy.one_offs_before_replay):
         [torch.sin, torch.cos, torch.tan, torch.atan][size % 4](torch.ones(size).to("xla")).cpu()
     function, inputs, tolerance = CASES[name]
     torch_pjrt.reset_metrics()
-    for _ in range(history.REPLAYS_BEFORE_COMPILE + 2):
+    for _ in range(Policy.most_replays + 2):
         assert_matches_cpu(function, *inputs, rtol=tolerance, atol=0)
-    assert torch_pjrt.metrics().replays == history.REPLAYS_BEFORE_COMPILE and torch_pjrt.metrics().executions == 2
+    assert torch_pjrt.metrics().replays == Policy.most_replays and torch_pjrt.metrics().executions == 2
 
 
 @pytest.mark.parametrize("name", CASES)

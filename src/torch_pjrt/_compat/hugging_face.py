@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from torch_pjrt._device import module as xla
-from torch_pjrt._device.patches import wrap
+from torch_pjrt._private.patches import wrap
 
 Original = Callable[..., Any]
 is_default = False  # whether the device is used with no variable set

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 from torch_pjrt._compat import hugging_face, lightning
-from torch_pjrt._device.patches import after_import
+from torch_pjrt._private.patches import after_import
 
 Patches = dict[str, Callable[[ModuleType], None]]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torch_pjrt._device import module as xla
-from torch_pjrt._device.patches import wrap
+from torch_pjrt._private.patches import wrap
 
 Original = Callable[..., Any]
 RANDOM_STATE_KEY = "xla_rng_state"

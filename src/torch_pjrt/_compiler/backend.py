@@ -9,17 +9,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
 
 from torch_pjrt._cache import Cache
 from torch_pjrt._compiler import regions
 from torch_pjrt._compiler.index_proofs import IndexProof
 from torch_pjrt._device import dispatch
 from torch_pjrt._device.functions import ArrayFunction
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.views import View
 from torch_pjrt._lowering.table import Lowering
+from torch_pjrt._private import internals
+from torch_pjrt._private.internals import pytree
 from torch_pjrt._record import capture, planner, recorder
 from torch_pjrt._runtime import settings
 from torch_pjrt._shim import native
@@ -45,7 +45,7 @@ def pjrt(
         _keep_recomputation_apart(aten_graph)
         return compile_graph(aten_graph, inputs)
 
-    backend = aot_autograd(
+    backend = internals.aot_autograd(
         fw_compiler=compile_graph, bw_compiler=compile_backward, keep_inference_input_mutations=False
     )
     return backend(graph, example_inputs)
@@ -140,9 +140,9 @@ def _is_capturable(node: torch.fx.Node) -> bool:
     values = [value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, torch.Tensor)]
     if any(not value.is_xla or value.is_conj() or value.is_neg() for value in values):
         return False
-    if isinstance(node.target, torch._ops.OpOverload):
+    if isinstance(node.target, internals.OpOverload):
         return node.target.namespace in ("aten", "prims", "pjrt")
-    return not isinstance(node.target, torch._ops.HigherOrderOperator)
+    return not isinstance(node.target, internals.HigherOrderOperator)
 
 
 def _storages_and_makers(

@@ -17,16 +17,22 @@ class Report(list[events.Event]):
 
 
 @contextlib.contextmanager
-def explain() -> Iterator[Report]:
-    """Note why each cut, compile, replay and fallback in the block happened, and print that to stderr at its end."""
+def explain(*, schedules: bool = False) -> Iterator[Report]:
+    """Note why each cut, compile, replay and fallback in the block happened, and print that to stderr at its end.
+
+    With `schedules`, also note how each graph ran.
+    """
     report = Report()
 
     def listen(event: events.Event) -> None:
         report.append(event)
 
-    events.listeners.append(listen)
+    audiences = [events.listeners, *[events.schedule_listeners] * schedules]
+    for listeners in audiences:
+        listeners.append(listen)
     try:
         yield report
     finally:
-        events.listeners.remove(listen)
+        for listeners in audiences:
+            listeners.remove(listen)
         print(report, file=sys.stderr)

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import torch
-from torch.utils import _pytree as pytree
 
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._lowering.context import PASSED, Context
 from torch_pjrt._lowering.portable import under_any_options
+from torch_pjrt._private.internals import pytree
 from torch_pjrt._record import capture, recorder
 from torch_pjrt._runtime import client
 from torch_pjrt._shim import native

@@ -7,7 +7,8 @@ import torch
 from torch import fx
 
 from torch_pjrt._device import dispatch, indices
-from torch_pjrt._graph.operators import Operator
+from torch_pjrt._ir.operators import Operator
+from torch_pjrt._private import internals
 
 
 class IndexProof:
@@ -20,7 +21,7 @@ class IndexProof:
             is_whole = _is_whole(node) and all(each in copies for each in node.all_input_nodes)
             if node.op == "placeholder" or (node.op == "call_function" and is_whole and not node.is_impure()):
                 copies[node] = self._graph.node_copy(node, copies.__getitem__)
-            if isinstance(node.target, torch._ops.OpOverload):
+            if isinstance(node.target, internals.OpOverload):
                 verdicts += self._verdict(node, copies)
         self._graph.output(verdicts)
         self._graph.eliminate_dead_code()
@@ -37,7 +38,7 @@ class IndexProof:
         named = {each.name: each.default_value for each in operator.arguments}
         named |= dict(zip(operator.argument_names, node.args)) | node.kwargs
         judged = {name: named[name] for name in (indexing.indices, "offsets") if name in named}
-        if not all(each in copies for each in torch.utils._pytree.tree_leaves(judged) if each is not None):
+        if not all(each in copies for each in internals.pytree.tree_leaves(judged) if each is not None):
             self._is_complete = False
             return []
         others = fx.node.map_arg(named, _shape_of)
@@ -55,5 +56,5 @@ def _is_whole(node: fx.Node) -> bool:
 
 def _shape_of(node: fx.Node) -> Any:
     value = node.meta["val"]
-    with torch._C._DisableTorchDispatch():
+    with internals.DisableTorchDispatch():
         return torch.empty(value.shape, device="meta") if isinstance(value, torch.Tensor) else value

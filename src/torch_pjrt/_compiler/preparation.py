@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch_pjrt._device import module
-from torch_pjrt._execute import padding
+from torch_pjrt._execute import scheduling
 from torch_pjrt._runtime import settings
 
 
@@ -20,7 +20,7 @@ def prepare(function: Callable[..., Any], /, **ranges: range) -> None:
             raise ValueError(f"prepare: expected rising sizes for {name}, got {sizes}")
     if not settings.pads or settings.mode == "eager":
         raise RuntimeError("prepare needs padding, which TORCH_PJRT_PADDING=off and TORCH_PJRT_MODE=eager turn off")
-    with padding.preparing():
+    with scheduling.preparing():
         for sizes_of_call in dict.fromkeys(_samples(list(ranges.values()))):
             result = function(**dict(zip(ranges, sizes_of_call)))
             module._sync("prepare() called its function", wait=True)

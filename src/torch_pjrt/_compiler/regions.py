@@ -1,4 +1,4 @@
-"""`torch_pjrt.compile` and the process-wide compile options: together they set the recorder's policy."""
+"""`torch_pjrt.compile` and the process-wide compile options: together they set the recorder's rules."""
 
 import functools
 import inspect
@@ -10,7 +10,7 @@ from typing import Any
 from torch_pjrt._cache import Cache
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._execute.jobs import Job
-from torch_pjrt._graph.graph import Node
+from torch_pjrt._ir.graph import Node
 from torch_pjrt._passes import differences
 from torch_pjrt._record import recorder
 from torch_pjrt._runtime import options, source
@@ -112,10 +112,10 @@ class Region:
         try:
             with native.Lock():
                 me.regions.append(entry)
-                _apply_policy()
+                _apply_rules()
         except BaseException:  # a signal handler's, after which nobody would call __exit__
             me.regions[:] = [other for other in me.regions if other is not entry]
-            _apply_policy()
+            _apply_rules()
             raise
 
     @hidden_from_dynamo
@@ -125,11 +125,11 @@ class Region:
             entry = next(entry for entry in reversed(me.regions) if entry.region is self)
             try:
                 if not entry.joins:
-                    me.policy = replace(me.policy, before_cut=None)
+                    me.rules = replace(me.rules, before_cut=None)
                     me.cut(f"{self} ended")
             finally:
                 me.regions.remove(entry)
-                _apply_policy()
+                _apply_rules()
         if error_type is None and not entry.joins:
             entry.count_graph()
             me.raise_failures()
@@ -174,11 +174,11 @@ def _in_force() -> _UserOptions:
     return _own_options() or _process_wide
 
 
-def _apply_policy() -> None:
+def _apply_rules() -> None:
     me, own = recorder.current(), _own_options()
     name = next((entry.region.name or "region" for entry in reversed(me.regions) if not entry.joins), None)
     hooks = (_refuse_cut, functools.partial(_note_job, me.regions)) if me.regions else (None, None)
-    me.policy = recorder.Policy(None if own is None else own.checked, name, not me.regions, *hooks)
+    me.rules = recorder.Rules(None if own is None else own.checked, name, not me.regions, *hooks)
 
 
 def _refuse_cut(reason: str) -> None:

@@ -4,19 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from torch_pjrt._device.patches import wrap
+from torch_pjrt._private import internals, patches
+from torch_pjrt._private.internals import pytree
 
 
 def install() -> None:
-    wrap(torch._TorchCompileInductorWrapper, "__call__", _route_by_device)
-    wrap(torch._TorchCompileWrapper, "__init__", _check_options)
-    fakes = torch._subclasses.fake_tensor
-    if hasattr(fakes, "_is_indexed_device_type"):
-        wrap(fakes, "_is_indexed_device_type", lambda original, name: name == "xla" or original(name))
+    patches.apply("torch:_TorchCompileInductorWrapper.__call__", _route_by_device)
+    patches.apply("torch:_TorchCompileWrapper.__init__", _check_options)
+    if hasattr(internals.fake_tensor, "_is_indexed_device_type"):
+        patches.apply("torch._subclasses.fake_tensor:_is_indexed_device_type", lambda is_it, n: n == "xla" or is_it(n))
     else:  # torch 2.11
-        wrap(fakes.FakeTensor, "__new__", _index_fake_device, staticmethod)
+        patches.apply("torch._subclasses.fake_tensor:FakeTensor.__new__", _index_fake_device, staticmethod)
 
 
 def _index_fake_device(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from torch_pjrt._device import module, patches
+from torch_pjrt._device import module
 from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._private import patches
 
 
 def use_as_accelerator() -> bool:
@@ -15,9 +16,9 @@ def use_as_accelerator() -> bool:
     found = torch.accelerator.current_accelerator(check_available=True)
     if found is not None:
         return found.type == "xla"
-    patches.wrap(torch._C, "_get_accelerator", _in_place_of(_device))
+    patches.apply("torch._C:_get_accelerator", _in_place_of(_device))
     for name, function in _FUNCTIONS.items():
-        patches.wrap(torch._C, f"_accelerator_{name}", _in_place_of(function))
+        patches.apply(f"torch._C:_accelerator_{name}", _in_place_of(function))
     torch.get_device_module.cache_clear()
     torch.Stream, torch.Event = _on_xla_by_default(torch.Stream), _on_xla_by_default(torch.Event)  # type: ignore[misc]
     return True

@@ -28,7 +28,7 @@ def to_array(tensor: torch.Tensor, reason: str) -> jax.Array:
             if value.array is not None and (value.type.shape, value.type.dtype) == (tensor.shape, dtype):
                 if isinstance(value.array, np.ndarray):
                     value.array = client.put(value.array, value.type.sharding)
-                value.pinned = True
+                value.is_shared = True
                 return value.array
         return to_array(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor), reason)
 
@@ -37,7 +37,7 @@ def from_array(array: jax.Array, index: int) -> torch.Tensor:
     """A tensor on xla:`index`, where `array` already is. The array is never donated."""
     tensor = torch.empty(array.shape, dtype=dtypes.to_torch(array.dtype), device=torch.device("xla", index))
     if array.size:
-        recorder.assign(native.locate(tensor)[0], index, value_with(array, pinned=True))
+        recorder.assign(native.locate(tensor)[0], index, value_with(array, is_shared=True))
     return tensor
 
 
@@ -61,7 +61,9 @@ class Promised:
             native.start_reading([value])
             self._may_fail = value.array is None or any(
                 queue.failure is not None
-                or any(flight.program.interface.checks or flight.program.may_surprise for flight in queue.flights)
+                or any(
+                    flight.program.interface.checks or flight.program.can_fail_unannounced for flight in queue.flights
+                )
                 for queue in self._queue.state.queues
             )
 
@@ -79,7 +81,7 @@ class Promised:
 def _started(tensor: torch.Tensor, reason: str) -> Value | None:
     me, storage_id = recorder.current(), native.locate(tensor)[0]
     if me.captures or me.tapes[tensor.device.index].find(storage_id) is not None:
-        me.cut(reason, tensor.device.index)
+        me.cut(reason, tensor.device.index, is_for_collective=True)
     return None if native.writer(storage_id) is not None else native.stored(storage_id)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_pjrt._device import patches
-from torch_pjrt._graph.graph import BACKWARD, FORWARD
+from torch_pjrt._ir.graph import BACKWARD, FORWARD
+from torch_pjrt._private import internals, patches
 from torch_pjrt._record import recorder
 from torch_pjrt._shim import native
 
@@ -34,8 +34,8 @@ def connect() -> None:
         finally:
             native.set_phase(outer)
 
-    for owner in (torch.autograd, torch.autograd.graph):
-        patches.wrap(owner, "_engine_run_backward", run_backward)
+    for owner in ("torch.autograd", "torch.autograd.graph"):
+        patches.apply(f"{owner}:_engine_run_backward", run_backward)
 
 
 def _has_queues() -> bool:
@@ -43,7 +43,7 @@ def _has_queues() -> bool:
     leaf = torch.empty(1, device=f"xla:{native.device_count() - 1}", requires_grad=True)
     try:
         # As `torch.autograd.grad`, which would import sympy to compare the shapes.
-        engine = torch.autograd.Variable._execution_engine
+        engine = internals.execution_engine
         engine.run_backward((leaf.view(1),), (leaf.detach(),), False, False, (leaf,), False, accumulate_grad=False)
     except RuntimeError:
         return False

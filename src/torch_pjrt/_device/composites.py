@@ -11,18 +11,19 @@ from typing import Any
 import torch
 
 from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._private import internals
 
-kernels: dict[torch._ops.OpOverload, Callable[..., Any]] = {}
-_libraries: dict[torch._ops.OpOverload, torch.library.Library] = {}
+kernels: dict[internals.OpOverload, Callable[..., Any]] = {}
+_libraries: dict[internals.OpOverload, torch.library.Library] = {}
 
 
-def replace(overload: torch._ops.OpOverload, kernel: Callable[..., Any], *leading: Any) -> None:
+def replace(overload: internals.OpOverload, kernel: Callable[..., Any], *leading: Any) -> None:
     """Have `kernel` serve the op, above autograd and below it. It gets `leading` before the op's arguments."""
     kernels[overload] = functools.partial(hidden_from_dynamo(kernel), *leading)
     restore(overload)
 
 
-def restore(overload: torch._ops.OpOverload) -> None:
+def restore(overload: internals.OpOverload) -> None:
     if overload in _libraries:
         _libraries.pop(overload)._destroy()
     if overload in kernels:

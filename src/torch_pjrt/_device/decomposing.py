@@ -1,6 +1,6 @@
 """Serves an op by torch's own decomposition: the ops that it calls are captured once, and become its lowering.
 
-A capture serves one shape. So where sizes change, those ops are recorded instead, and can be padded like any others.
+A capture serves one shape. So once the op's sizes have kept a graph from being padded, its ops are recorded instead.
 """
 
 import functools
@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 from jax import Array
-from torch._decomp import decomposition_table
 
-from torch_pjrt._graph.arguments import Operand, leaves, map_leaves
-from torch_pjrt._graph.operators import Operator
-from torch_pjrt._graph.plans import Plan
-from torch_pjrt._graph.views import View
+from torch_pjrt._execute.state import state_of
+from torch_pjrt._ir.arguments import Operand, leaves, map_leaves
+from torch_pjrt._ir.operators import Operator
+from torch_pjrt._ir.plans import Plan
+from torch_pjrt._ir.views import View
 from torch_pjrt._lowering.context import Context, Unsupported
 from torch_pjrt._lowering.table import Lowering
+from torch_pjrt._private import internals
 from torch_pjrt._record import capture, planner, recorder
 from torch_pjrt._record.calls import Call, device_of
 
@@ -27,12 +28,13 @@ _in_progress: set[Hashable] = set()
 def has_decomposition(operator: Operator) -> bool:
     """Those that make views or change shapes cannot be captured."""
     is_plain = not operator.returns_view and torch.Tag.inplace_view not in operator.overload.tags
-    return is_plain and operator.overload in decomposition_table
+    return is_plain and operator.overload in internals.decomposition_table
 
 
 def serve(call: Call, functional: Operator | None) -> Plan | Callable[[list[Any]], list[Any]]:
     plan = _plan(call, functional)  # in either case, this shows that the decomposition serves the call
-    if planner.sizes_change(call) and not plan.draws:  # which would draw other numbers than the capture does
+    is_resized = plan.name in state_of(call.device).history.resized_ops
+    if is_resized and not plan.draws:  # its ops would draw other numbers than the capture does
         return functools.partial(_record_its_ops, call.operator, functional, plan.returns)
     return plan
 
@@ -98,7 +100,7 @@ def _capture(operator: Operator, arguments: Any, device: int) -> capture.Segment
 def _results(operator: Operator, arguments: Sequence[Any]) -> list[Any]:
     """The tensors that it wrote, and then its new ones."""
     args, kwargs = operator.keywords(arguments)
-    returned = decomposition_table[operator.overload](*args, **kwargs)
+    returned = internals.decomposition_table[operator.overload](*args, **kwargs)
     if returned is NotImplemented:
         raise NotImplementedError
     values = [returned] if len(operator.schema.returns) == 1 else list(returned or ())

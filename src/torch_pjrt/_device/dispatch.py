@@ -13,12 +13,13 @@ from torch_pjrt._cache import Cache
 from torch_pjrt._device import decomposing, fallback, functions, indices, integers
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.handlers import Handler, handlers, load_handlers
-from torch_pjrt._graph import operators
-from torch_pjrt._graph.arguments import tensors_in
-from torch_pjrt._graph.operators import Operator
-from torch_pjrt._graph.plans import Plan
+from torch_pjrt._ir import operators
+from torch_pjrt._ir.arguments import tensors_in
+from torch_pjrt._ir.operators import Operator
+from torch_pjrt._ir.plans import Plan
 from torch_pjrt._lowering.context import Unsupported
 from torch_pjrt._lowering.table import Lowering, lowerings
+from torch_pjrt._private import internals
 from torch_pjrt._record import planner, recorder
 from torch_pjrt._record.calls import Call
 from torch_pjrt._runtime import source
@@ -94,7 +95,7 @@ def has_good_indices(operator: Operator, arguments: Sequence[Any]) -> bool:
 
 def _route_late(name: str, overload: str) -> native.Route | None:
     """For an ATen op with no lowering, such as one that a later torch adds: torch's decomposition, if any."""
-    operator = Operator(torch._C._get_schema(name, overload))
+    operator = Operator(internals.get_schema(name, overload))
     for form in filter(None, [operator.functional, operator]):
         if decomposing.has_decomposition(form):
             return _add_route(Route(operator, functional=None if form is operator else form))
@@ -181,13 +182,13 @@ def _resize_and_call(operator: Operator, layouts: dict[int, Any], arguments: lis
 def _one_by_one(operator: Operator, arguments: list[Any]) -> list[Any]:
     """torch's own foreach kernel, which calls the single op on each tensor."""
     args, kwargs = operator.keywords(arguments)
-    result = operator.overload._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+    result = internals.call_kernel(operator.overload, internals.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
     return [result] * len(operator.schema.returns)
 
 
 def _fall_back(name: str, overload: str, arguments: list[Any]) -> list[Any]:
     # Looked up on each call, as a custom op can be redefined.
-    operator = Operator(torch._C._get_schema(name, overload))
+    operator = Operator(internals.get_schema(name, overload))
     if operator.namespace == "aten":
         _check_devices(operator, arguments)
     return fallback.run_on_cpu(operator, arguments)

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch._C._dynamo import eval_frame
+from torch_pjrt._private import internals
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def hidden_from_dynamo(function: F) -> F:
     """Dynamo would trace the Python code that serves an op, if that op ran between two compiled graphs."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    skip = internals.FrameAction.SKIP
+    internals.set_code_exec_strategy(function.__code__, internals.FrameExecStrategy(skip, skip))
     return function

@@ -8,9 +8,10 @@ import torch
 
 from torch_pjrt._device import guards
 from torch_pjrt._device.ops import transfer
-from torch_pjrt._graph import views
-from torch_pjrt._graph.arguments import map_leaves, tensors_in
-from torch_pjrt._graph.operators import Operator
+from torch_pjrt._ir import views
+from torch_pjrt._ir.arguments import map_leaves, tensors_in
+from torch_pjrt._ir.operators import Operator
+from torch_pjrt._private import internals
 from torch_pjrt._record.calls import device_of
 from torch_pjrt._runtime.metrics import count_fallback
 from torch_pjrt._shim import native
@@ -61,7 +62,7 @@ def _refuse_unservable(operator: Operator) -> None:
 
 def _written(operator: Operator) -> list[int]:
     """Includes what batch norm writes without saying so in its schema."""
-    info = torch._C._SchemaInfo(operator.schema)
+    info = internals.SchemaInfo(operator.schema)
     return [position for position, name in enumerate(operator.argument_names) if info.is_mutable(name)]
 
 

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from torch_pjrt._graph.operators import Operator
-from torch_pjrt._graph.plans import Plan
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.operators import Operator
+from torch_pjrt._ir.plans import Plan
+from torch_pjrt._ir.views import View
 from torch_pjrt._lowering.table import Lowering
+from torch_pjrt._private import internals
 from torch_pjrt._record import planner
 from torch_pjrt._record.calls import Call
 
 _library = torch.library.Library("torch_pjrt", "DEF")
 _library.define("apply(int function, Tensor[] tensors, Scalar[] numbers) -> Tensor[]")
 _library.impl("apply", torch.library.fallthrough_kernel, "Autograd")
-APPLY = Operator(torch._C._get_schema("torch_pjrt::apply", ""))
+APPLY = Operator(internals.get_schema("torch_pjrt::apply", ""))
 RUNTIME = frozenset([1, 2])
 
 Prepare = Callable[[list[torch.Tensor], list[Any]], tuple[Lowering, Sequence[View]]]

@@ -6,7 +6,9 @@ from typing import Any, NoReturn
 
 import torch
 
-_Key = torch._C.DispatchKey
+from torch_pjrt._private import internals
+
+_Key = internals.DispatchKey
 _KINDS = {
     _Key.SparseXLA: "sparse",
     _Key.SparseCsrXLA: "sparse",
@@ -38,7 +40,7 @@ def install() -> None:
     for key in ("XLA", "AutogradXLA"):  # a composite op runs at whichever comes first
         _kernels.impl("_reshape_from_tensor", _reshape_from_tensor, key)
         for base in READERS_OF_MEMORY:
-            for schema in torch._C._jit_get_schemas_for_operator(f"aten::{base}"):
+            for schema in internals.jit_get_schemas_for_operator(f"aten::{base}"):
                 name = f"{schema.name}.{schema.overload_name}".rstrip(".")
                 _kernels.impl(name, functools.partial(_refuse_reader, name), key)
 
@@ -58,7 +60,7 @@ def refuse(op_name: str, kind: str) -> NoReturn:
     )
 
 
-def _refuse_layout(kind: str, overload: torch._ops.OpOverload, *_args: Any, **_kwargs: Any) -> NoReturn:
+def _refuse_layout(kind: str, overload: internals.OpOverload, *_args: Any, **_kwargs: Any) -> NoReturn:
     refuse(overload.name(), kind)
 
 

@@ -13,8 +13,8 @@ import torch
 
 from torch_pjrt._device.ops import transfer
 from torch_pjrt._execute import host
-from torch_pjrt._graph.operators import Operator
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.operators import Operator
+from torch_pjrt._ir.views import View
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.table import Lowering, shipped
 from torch_pjrt._record import recorder
@@ -91,7 +91,7 @@ def _on_host(index: torch.Tensor) -> torch.Tensor | None:
     if (mirror := native.mirror(storage_id)) is not None:
         storage = torch.frombuffer(mirror, dtype=torch.uint8).untyped_storage()
         return host.tensor_over(storage, View.of(index, nbytes), offset)
-    if not recorder.current().policy.automatic_cuts:
+    if not recorder.current().rules.automatic_cuts:
         return None
     reason, length = "an index from the host may be out of bounds", nbytes // index.itemsize
     if length > native.MOST_MIRRORED or nbytes % index.itemsize:

@@ -8,10 +8,9 @@ import traceback
 import warnings
 from collections.abc import Callable
 
-import torch
-
-from torch_pjrt._device import guards, module, patches, profiler, saving, serialization, sparse, streams
+from torch_pjrt._device import guards, module, profiler, saving, serialization, sparse, streams, tensor_patches
 from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._private import internals
 from torch_pjrt._shim import native
 
 _starting = native.Lock()
@@ -19,11 +18,11 @@ _starting = native.Lock()
 
 def install() -> None:
     native.on_first_use(hidden_from_dynamo(start))
-    torch._register_device_module("xla", module)
+    internals.register_device_module("xla", module)
     serialization.register()
     saving.install()
     guards.install()
-    patches.apply()
+    tensor_patches.install()
     sparse.install()
     profiler.install()
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_pjrt._graph.operators import Operator
-from torch_pjrt._graph.plans import OpPlan, Plan
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.operators import Operator
+from torch_pjrt._ir.plans import OpPlan, Plan
+from torch_pjrt._ir.views import View
 from torch_pjrt._record.probing.shape_rules import is_elementwise
 from torch_pjrt._shim import native
 

@@ -59,7 +59,7 @@ class Mark:
         executor.launch_all(self.queue)
 
     def _statuses(self) -> list[Any]:
-        return [flight.status for flight in self.queue.flights if flight.job.start < self.position]
+        return [flight.status for flight in self.queue.flights if flight.job.cut.start < self.position]
 
 
 class _Reading:

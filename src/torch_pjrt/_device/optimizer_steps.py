@@ -19,11 +19,12 @@ from typing import Any
 import torch
 from torch.optim import optimizer as optimizers
 
-from torch_pjrt._device import dispatch, patches, sharding, sparse
+from torch_pjrt._device import dispatch, sharding, sparse
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.handlers import handles
 from torch_pjrt._device.ops import transfer
-from torch_pjrt._graph.graph import FORWARD, UPDATE
+from torch_pjrt._ir.graph import FORWARD, UPDATE
+from torch_pjrt._private import patches
 from torch_pjrt._record import recorder
 from torch_pjrt._shim import native
 
@@ -33,7 +34,7 @@ _NO_STEP = ". No optimizer step has been taken since."
 def connect() -> None:
     optimizers.register_optimizer_step_pre_hook(_before_step)
     optimizers.register_optimizer_step_post_hook(_after_step)
-    patches.wrap(torch.amp.GradScaler, "step", _scaled_step)
+    patches.apply("torch.amp:GradScaler.step", _scaled_step)
 
 
 def _positions(me: recorder.Recorder) -> dict[int, int]:
@@ -157,7 +158,7 @@ class _Updates:
         for device, end in snapshot.end.items():
             queue = self._me.queues[device]
             jobs = [*(flight.job for flight in list(queue.flights)[:1]), *list(queue.jobs)[:1]]
-            if queue.failure is not None or end > (jobs[0].start if jobs else self._me.tapes[device].start):
+            if queue.failure is not None or end > (jobs[0].cut.start if jobs else self._me.tapes[device].start):
                 return False
         return bool(snapshot.end)
 

@@ -6,17 +6,15 @@ setting of the whole process, so the device finishes its work before that change
 
 from collections.abc import Callable
 
-import torch
-
-from torch_pjrt._device import patches
+from torch_pjrt._private import internals, patches
 from torch_pjrt._record import recorder
 
 _NEWER_NAMES = {"highest": "ieee", "high": "tf32", "medium": "bf16"}
 
 
 def connect() -> None:
-    patches.wrap(torch._C, "_set_fp32_precision_setter", _set_for_backend)
-    patches.wrap(torch._C, "_set_float32_matmul_precision", _set_for_products)
+    patches.apply("torch._C:_set_fp32_precision_setter", _set_for_backend)
+    patches.apply("torch._C:_set_float32_matmul_precision", _set_for_products)
 
 
 def _set_for_backend(original: Callable[..., None], backend: str, op: str, precision: str) -> None:
@@ -31,5 +29,5 @@ def _set_for_products(original: Callable[..., None], precision: str) -> None:
 
 
 def _finish_before_change(backend: str, op: str, precision: str) -> None:
-    if torch._C._get_fp32_precision_getter(backend, op) != precision:
+    if internals.get_fp32_precision_getter(backend, op) != precision:
         recorder.finish_every_thread("the precision of float32 changes")

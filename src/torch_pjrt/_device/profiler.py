@@ -9,19 +9,19 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.autograd import DeviceType
-from torch.autograd.profiler import profile
 from torch.autograd.profiler_util import FunctionEvent
 
-from torch_pjrt._device import module, patches
+from torch_pjrt._device import module
 from torch_pjrt._execute import profiling
 from torch_pjrt._execute.profiling import Origin, TimedKernel
+from torch_pjrt._private import patches
 
 
 def install() -> None:
-    patches.wrap(profile, "_start_trace", _start)
-    patches.wrap(profile, "__exit__", _stop)
-    patches.wrap(profile, "_parse_kineto_results", _with_device_events)
-    patches.wrap(profile, "export_chrome_trace", _export)
+    patches.apply("torch.autograd.profiler:profile._start_trace", _start)
+    patches.apply("torch.autograd.profiler:profile.__exit__", _stop)
+    patches.apply("torch.autograd.profiler:profile._parse_kineto_results", _with_device_events)
+    patches.apply("torch.autograd.profiler:profile.export_chrome_trace", _export)
 
 
 def _finish_work(reason: str) -> None:

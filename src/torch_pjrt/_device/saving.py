@@ -8,26 +8,22 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from torch_pjrt._device import module, patches
+from torch_pjrt._device import module
+from torch_pjrt._private import patches
+from torch_pjrt._private.internals import pytree
 from torch_pjrt._shim import native
 
 Original = Callable[..., Any]
 
 
 def install() -> None:
-    patches.wrap(torch.serialization, "save", _save)
+    patches.apply("torch.serialization:save", _save)
     torch.save = torch.serialization.save
-    patches.wrap(torch.jit.RecursiveScriptModule, "save", _save_scripted)
-    for name, patch in {
-        "torch.export": lambda export: patches.wrap(export, "save", _save_exported),
-        "torch.package": lambda package: patches.wrap(package.PackageExporter, "__init__", _open_package),
-        "torch.distributed.checkpoint.state_dict_saver": lambda saver: patches.wrap(
-            saver, "_save_state_dict", _save_state
-        ),
-    }.items():
-        patches.after_import(name, patch)
+    patches.apply("torch.jit:RecursiveScriptModule.save", _save_scripted)
+    patches.apply("torch.export:save", _save_exported)
+    patches.apply("torch.package:PackageExporter.__init__", _open_package)
+    patches.apply("torch.distributed.checkpoint.state_dict_saver:_save_state_dict", _save_state)
 
 
 def _save(original: Original, obj: Any, f: Any, pickle_module: ModuleType = pickle, *args: Any, **kwargs: Any) -> Any:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from torch_pjrt._execute import placement
+from torch_pjrt._execute import arrivals, placement
 from torch_pjrt._execute.values import Value
-from torch_pjrt._graph.array_types import ArrayType
-from torch_pjrt._graph.graph import Graph
-from torch_pjrt._graph.plans import constraint
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.array_types import ArrayType
+from torch_pjrt._ir.graph import Graph
+from torch_pjrt._ir.plans import constraint
+from torch_pjrt._ir.views import View
 from torch_pjrt._passes.shardings import settled_types
 from torch_pjrt._record import recorder
 from torch_pjrt._shim import native
@@ -39,7 +39,9 @@ def mark(tensor: torch.Tensor, mesh: Mesh, spec: Sequence[Axes]) -> None:
     sharding = named(mesh, [spec[dim] if view.strides[dim] else None for dim in view.order])
     array_type = ArrayType.of(jax.ShapeDtypeStruct(view.memory_shape, view.array_dtype), sharding)
     storage_id, device = native.locate(tensor)[0], tensor.device.index
-    with recorder.lock_of(device):
+    with (lock := recorder.lock_of(device)):
+        while arrivals.pause_for_transfers(lock, [sharding]):
+            pass
         is_known = not recorder.is_capturing() and not recorder.is_pending(storage_id, device)
         if not (is_known and _move(native.stored(storage_id), array_type)):
             native.record(constraint(device, array_type), [storage_id])
@@ -61,10 +63,10 @@ def _move(value: Value | None, array_type: ArrayType) -> bool:
 
 def lay_out_state_like_parameters(optimizer: torch.optim.Optimizer) -> None:
     """After a step, and before it is cut. State that is new, or was just loaded, is on one device until then."""
-    if not ArrayType.any_on_mesh:
-        return
     me = recorder.current()
     for device, tape in list((me.captures[-1] if me.captures else me.tapes).items()):
+        if not recorder.uses_mesh(tape):
+            continue
         with recorder.lock_of(device):
             inputs = tape.recording.inputs
             settled = settled_types(Graph.of(tape.recording.nodes(), len(inputs)), tuple(v.type for v in inputs))

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import _functional
 
-from torch_pjrt._device import guards, patches
+from torch_pjrt._device import guards
 from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._private import internals, patches
 
 # torch's kernels for these never touch memory: they keep the books, or call dense ops on the indices and values.
 _BORROWED = """
@@ -37,8 +37,8 @@ def install() -> None:
         kernels |= {f"{name}.Tensor": function, f"{name}_.Tensor": functools.partial(_in_place, function)}
     kernels["add_.Tensor"] = _add_in_place
     for name, kernel in kernels.items():
-        _kernels.m.impl(name, torch._C.DispatchKey.SparseXLA, functools.partial(_serve, kernel), False)
-    patches.wrap(_functional, "sparse_adam", _sparse_adam)
+        _kernels.m.impl(name, internals.DispatchKey.SparseXLA, functools.partial(_serve, kernel), False)
+    patches.apply("torch.optim._functional:sparse_adam", _sparse_adam)
 
 
 @hidden_from_dynamo
@@ -51,7 +51,7 @@ def _serve(kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _borrow(name: str, *args: Any, **kwargs: Any) -> Any:
     base, _, overload = name.partition(".")
     operator = getattr(getattr(torch.ops.aten, base), overload or "default")
-    return operator._op_dk(torch._C.DispatchKey.SparseCPU, *args, **kwargs)
+    return internals.call_kernel(operator, internals.DispatchKey.SparseCPU, *args, **kwargs)
 
 
 def _made_of(indices: Tensor, values: Tensor, shape: Any, is_coalesced: bool = False) -> Tensor:

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any, Self, TypeAlias
 
 import torch
-from torch._C import Event as _BaseEvent
-from torch._C import Stream as _BaseStream
 
+from torch_pjrt._private import internals
 from torch_pjrt._shim import native
 
 Device: TypeAlias = torch.device | str | int | None
-_XLA = int(torch._C._autograd.DeviceType.XLA)
+_XLA = int(internals.DeviceType.XLA)
 after_start: list[Callable[[], None]] = []  # to be called once the device has started
 
 
@@ -26,7 +25,7 @@ def index_of(device: Device) -> int:
     return native.checked_index(-1 if device is None else device)
 
 
-class Stream(_BaseStream):
+class Stream(internals.Stream):
     """Work on all of a device's streams runs in the order in which it was recorded, whatever their priorities."""
 
     _contexts: list["StreamContext"]
@@ -45,17 +44,17 @@ class Stream(_BaseStream):
 
 class _EventType(type):
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, _BaseEvent) and instance.device.type == "xla"
+        return isinstance(instance, internals.Event) and instance.device.type == "xla"
 
 
-class Event(_BaseEvent, metaclass=_EventType):
+class Event(internals.Event, metaclass=_EventType):
     """A place in the device's work. With `enable_timing`, recording it starts all that is pending."""
 
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Self:
         if interprocess:
             raise NotImplementedError("xla events cannot be shared between processes.")
         # Not of this class: torch's methods that take an event refuse a subclass.
-        return _BaseEvent("xla", enable_timing=enable_timing, blocking=blocking)
+        return internals.Event("xla", enable_timing=enable_timing, blocking=blocking)
 
 
 class StreamContext:
@@ -97,11 +96,11 @@ def set_stream(stream: torch.Stream | None) -> None:
 
 
 def _stream_with_id(stream_id: int, index: int) -> Stream:
-    return _BaseStream.__new__(Stream, stream_id=stream_id, device_index=index, device_type=_XLA)
+    return internals.Stream.__new__(Stream, stream_id=stream_id, device_index=index, device_type=_XLA)
 
 
 def _checked(stream: Any) -> torch.Stream:
-    if not isinstance(stream, _BaseStream):
+    if not isinstance(stream, internals.Stream):
         raise TypeError(f"Expected a stream, but got {type(stream).__name__}.")
     if stream.device.type != "xla":
         raise ValueError(f"Expected a stream of the xla device, but got one of {stream.device}.")

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules import _functions
+
+from torch_pjrt._private import internals
 
 
-class SyncBatchNorm(_functions.SyncBatchNorm):
+class SyncBatchNorm(internals.SyncBatchNorm):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *others: Any) -> Tensor:
         running_mean, running_var, eps, momentum, group, ranks = others

@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 import torch.distributed as dist
-from jax._src import xla_bridge
 
 from torch_pjrt import _platforms
 from torch_pjrt._device import module
+from torch_pjrt._private import internals
 from torch_pjrt._runtime import client, watchdog
 from torch_pjrt._shim import native
 
@@ -43,7 +43,7 @@ def leave() -> None:
 def _join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
     if dist.is_initialized() and size < dist.get_world_size():
         raise RuntimeError('A subgroup can have the backend "xla" only once a group of all ranks has it.')
-    if xla_bridge.backends_are_initialized():
+    if internals.xla_bridge.backends_are_initialized():
         raise RuntimeError('Call init_process_group("xla") before the first use of the xla device, or of JAX.')
     if rank == 0:
         host = _master_host(store)

@@ -11,7 +11,6 @@ from jax.experimental import mesh_utils
 
 from torch_pjrt._device import module
 from torch_pjrt._device.sharding import Axes
-from torch_pjrt._execute import arrivals
 
 
 class Mesh:
@@ -32,7 +31,6 @@ class Mesh:
                 f"Mesh: the shape {self.shape} has {len(self.shape)} axes, "
                 f"but got {len(self.axis_names)} names: {self.axis_names}"
             )
-        arrivals.finish()  # collectives block from now on, so that a mesh's programs cannot overtake one
         self._mesh = jax.sharding.Mesh(_grid(self.shape, devices), self.axis_names)
 
     def __repr__(self) -> str:

@@ -14,7 +14,7 @@ from torch_pjrt._device.ops import transfer
 from torch_pjrt._distributed import shards
 from torch_pjrt._execute import arrivals
 from torch_pjrt._execute.values import Failure, Value, poison
-from torch_pjrt._graph.array_types import ArrayType
+from torch_pjrt._ir.array_types import ArrayType
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._record import recorder
 from torch_pjrt._runtime import client

@@ -15,18 +15,16 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from torch import Tensor
 
-from torch_pjrt._distributed import agreement, collectives, messages, operands, transfers
-from torch_pjrt._distributed.agreement import Trouble
+from torch_pjrt._distributed import collectives, messages, operands, transfers
 from torch_pjrt._distributed.collectives import Collective
 from torch_pjrt._distributed.messages import Message
 from torch_pjrt._distributed.operands import Source
 from torch_pjrt._distributed.transfers import Work
-from torch_pjrt._execute import arrivals
 from torch_pjrt._execute.values import Failure
-from torch_pjrt._graph.array_types import ArrayType
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._record import recorder
-from torch_pjrt._runtime import client, links, watchdog
+from torch_pjrt._runtime import agreement, client, links, watchdog
+from torch_pjrt._runtime.agreement import Trouble
 from torch_pjrt._runtime.metrics import counts
 
 _BARRIER = "barrier"
@@ -48,7 +46,6 @@ class Ranks:
         self._out_of_step: Failure | None = None
         self._has_lost_a_rank = False
         links.connect(self._processes, self._patience)
-        arrivals.has_peers |= len(devices) > 1
         messages.start_receiving()
         transfers.finish_at_exit()
 
@@ -74,7 +71,7 @@ class Ranks:
         source = Source(tensor, "a collective was called", any(output is tensor for output in outputs))
         work = Work(outputs)
         counts.executions += program is not None
-        self._submit(functools.partial(self._run, program, source, work.transfer.targets, call), work)
+        _collectives.submit(functools.partial(self._run, program, source, work.transfer.targets, call), work)
         work.record_copies()
         return work
 
@@ -86,13 +83,8 @@ class Ranks:
 
     def barrier(self) -> Work:
         work = Work(blocks=True)
-        self._submit(functools.partial(self._agree, _BARRIER, None), work)
+        _collectives.submit(functools.partial(self._agree, _BARRIER, None), work)
         return work
-
-    def _submit(self, task: Any, work: Work) -> None:
-        _collectives.submit(task, work)
-        if ArrayType.any_on_mesh:  # a mesh's programs have collectives too, which must not overtake this one
-            _collectives.drain()
 
     def _agree(self, call: str, spoiled: Failure | None) -> Failure | None:
         """Ranks that differed once may be a call apart, so only a barrier is trusted to pair them again."""

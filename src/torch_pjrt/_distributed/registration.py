@@ -5,8 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_pjrt._device.patches import wrap
 from torch_pjrt._distributed import torch_patches
+from torch_pjrt._private import internals, patches
 
 
 def install() -> None:
@@ -14,14 +14,14 @@ def install() -> None:
         return
     dist.Backend.register_backend("xla", _create, extended_api=True, devices=["xla"])
     # Once it has any plugin, torch gives a group such as "cpu:gloo" no default backend. So ours waits to be named.
-    plugin = dist.Backend._plugins.pop("XLA")
+    plugin = internals.backend_plugins.pop("XLA")
 
     def configure(original: Callable[..., None], config: Any, backend: str) -> None:
         if "xla" in str(backend).lower():
-            dist.Backend._plugins["XLA"] = plugin
+            internals.backend_plugins["XLA"] = plugin
         original(config, backend)
 
-    wrap(dist.BackendConfig, "__init__", configure)
+    patches.apply("torch.distributed:BackendConfig.__init__", configure)
     torch_patches.install()
 
 

@@ -3,13 +3,13 @@
 import functools
 import types
 from collections.abc import Callable
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from torch_pjrt._device.patches import _warn_missing, after_import, wrap
+from torch_pjrt._private import internals, patches
 
 Original = Callable[..., Any]
 _STATE_BYTES, _STATE_HEADER_BYTES = 24, 8  # after its header, a generator's state is laid out as CUDA's
@@ -17,72 +17,50 @@ _fsdp_kernels = torch.library.Library("fsdp", "IMPL")
 
 
 def install() -> None:
-    after_import("torch.distributed.device_mesh", _patch_mesh)
-    after_import("torch.distributed.tensor._api", _patch_distributing)
-    after_import("torch.distributed.tensor._random", _patch_random_state)
-    after_import("torch.distributed.fsdp._fully_shard._fsdp_collectives", _register_fsdp_kernels)
-    after_import("torch.distributed.fsdp._fully_shard._fsdp_init", _patch_default_mesh)
-    wrap(torch.nn.SyncBatchNorm, "forward", _normalize_across_ranks)
-    wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _replicate_on_own_device)
+    mesh, api = "torch.distributed.device_mesh:DeviceMesh", "torch.distributed.tensor._api"
+    for target in (f"{mesh}.__init__", f"{api}:distribute_tensor", f"{api}:distribute_module"):
+        patches.rename_literal(target, "xla", "torch_xla")
+    patches.apply(f"{mesh}._setup_world_group_and_device", _set_up_world)
+    random = "torch.distributed.tensor._random"
+    patches.apply(f"{random}:_PhiloxState.__init__", _parse_random_state)
+    patches.change(
+        f"{random}:_PhiloxState.state", lambda owner, name: setattr(owner, name, property(lambda s: s._whole))
+    )
+    patches.apply(f"{random}:OffsetBasedRNGTracker._get_device_state", _get_random_state)
+    patches.after_import("torch.distributed.fsdp._fully_shard._fsdp_collectives", _register_fsdp_kernels)
+    patches.apply("torch.distributed.fsdp._fully_shard._fsdp_init:init_device_mesh", _make_default_mesh)
+    patches.apply("torch.nn:SyncBatchNorm.forward", _normalize_across_ranks)
+    patches.apply("torch.nn.parallel:DistributedDataParallel.__init__", _replicate_on_own_device)
 
 
-def _with_literal(function: Any, old: str, new: str) -> CodeType:
-    """For a device's name in the middle of a long function with no hook, which a wrapper would have to repeat."""
-    code = function.__code__
-    if old not in code.co_consts:
-        _warn_missing(function.__qualname__)
-    return code.replace(co_consts=tuple(new if each == old else each for each in code.co_consts))
+def _set_up_world(original: Original, mesh: Any) -> Any:
+    if mesh.device_type == "xla" and not dist.is_initialized():
+        dist.init_process_group("xla")  # torch would start gloo
+    return original(mesh)
 
 
-def _skip_branch_for_torch_xla(function: Any) -> None:
-    function.__code__ = _with_literal(function, "xla", "torch_xla")
-
-
-def _patch_mesh(device_mesh: ModuleType) -> None:
-    def set_up(original: Original, mesh: Any) -> Any:
-        if mesh.device_type == "xla" and not dist.is_initialized():
-            dist.init_process_group("xla")  # torch would start gloo
-        return original(mesh)
-
-    _skip_branch_for_torch_xla(device_mesh.DeviceMesh.__init__)
-    wrap(device_mesh.DeviceMesh, "_setup_world_group_and_device", set_up)
-
-
-def _patch_default_mesh(fsdp_init: ModuleType) -> None:
+def _make_default_mesh(original: Original, device_type: str, *args: Any, **kwargs: Any) -> Any:
     """Given no mesh, `fully_shard` makes one on torch's accelerator, and would move the model to the CPU."""
-
-    def make(original: Original, device_type: str, *args: Any, **kwargs: Any) -> Any:
-        return original("xla" if "xla" in dist.get_backend() else device_type, *args, **kwargs)
-
-    wrap(fsdp_init, "init_device_mesh", make)
+    return original("xla" if "xla" in dist.get_backend() else device_type, *args, **kwargs)
 
 
-def _patch_distributing(api: ModuleType) -> None:
-    _skip_branch_for_torch_xla(api.distribute_tensor)
-    _skip_branch_for_torch_xla(api.distribute_module)
+def _parse_random_state(original: Original, parsed: Any, state: torch.Tensor) -> None:
+    original(parsed, state)
+    parsed._whole = parsed._state
+    if parsed._whole.numel() == _STATE_BYTES:
+        parsed._state = parsed._whole[_STATE_HEADER_BYTES:]
 
 
-def _patch_random_state(random: ModuleType) -> None:
-    def parse(original: Original, parsed: Any, state: torch.Tensor) -> None:
-        original(parsed, state)
-        parsed._whole = parsed._state
-        if parsed._whole.numel() == _STATE_BYTES:
-            parsed._state = parsed._whole[_STATE_HEADER_BYTES:]
-
-    def get_state(original: Original, tracker: Any) -> torch.Tensor:
-        """torch would move it to the device and read it back, for each random op."""
-        return tracker._device_handle.get_rng_state() if tracker._device.type == "xla" else original(tracker)
-
-    wrap(random._PhiloxState, "__init__", parse)
-    random._PhiloxState.state = property(lambda parsed: parsed._whole)
-    wrap(random.OffsetBasedRNGTracker, "_get_device_state", get_state)
+def _get_random_state(original: Original, tracker: Any) -> torch.Tensor:
+    """torch would move it to the device and read it back, for each random op."""
+    return tracker._device_handle.get_rng_state() if tracker._device.type == "xla" else original(tracker)
 
 
 def _register_fsdp_kernels(_: ModuleType) -> None:
     """They are torch code, which is registered for a fixed list of devices."""
     for name in ("all_gather_copy_in", "split_with_sizes_copy", "chunk_cat"):
         operator = getattr(torch.ops.fsdp, name).default
-        _fsdp_kernels.impl(name, functools.partial(operator._op_dk, torch._C.DispatchKey.CPU), "XLA")
+        _fsdp_kernels.impl(name, functools.partial(internals.call_kernel, operator, internals.DispatchKey.CPU), "XLA")
 
 
 def _replicate_on_own_device(
@@ -104,4 +82,4 @@ def _forward_on_xla(forward: Any) -> Original:
     from torch_pjrt._distributed.batch_norm import SyncBatchNorm
 
     names = {**forward.__globals__, "sync_batch_norm": SyncBatchNorm}
-    return types.FunctionType(_with_literal(forward, "hpu", "xla"), names)
+    return types.FunctionType(patches.with_literal(forward, "hpu", "xla"), names)

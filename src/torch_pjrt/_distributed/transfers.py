@@ -137,20 +137,16 @@ class Worker:
     def __init__(self, name: str) -> None:
         self._name, self._starting = name, threading.Lock()
         self._tasks = queue.SimpleQueue[tuple[Callable[[], Failure | None], Transfer]]()
-        self._last: Future[Any] | None = None
+        self._is_started = False
 
     def submit(self, task: Callable[[], Failure | None], work: Work) -> None:
         arrivals.under_way.add(work.ended)
         work.ended.add_done_callback(arrivals.under_way.discard)
         with self._starting:
-            if self._last is None:
+            if not self._is_started:
                 threading.Thread(target=self._serve, name=f"torch_pjrt {self._name}", daemon=True).start()
-            self._last = work.ended
+            self._is_started = True
             self._tasks.put((task, work.transfer))
-
-    def drain(self) -> None:
-        if self._last is not None:
-            futures.wait([self._last])
 
     def _serve(self) -> None:
         while True:

@@ -1,1 +1,1 @@
-"""A graph becomes a program, which is queued and launched. A failure spoils only what depends on it."""
+"""Carries out each job's schedule: it queues, launches and settles programs, and confines their failures."""

@@ -11,7 +11,6 @@ from torch_pjrt._shim import native
 
 _POLL_SECONDS = 0.05  # how soon a signal is answered
 
-has_peers = False  # whether this process is in a group with others
 expected: dict[Value, Future[None]] = {}  # each has its type already, and leaves once it is filled or poisoned
 under_way: set[Future[Any]] = set()  # collectives and sends, which a wait for the whole device includes
 failures: list[Failure] = []  # of transfers, whose results may never be read
@@ -23,6 +22,17 @@ def pause_for_one(lock: native.Lock, values: Iterable[Value]) -> bool:
     if due is not None:
         lock.pause(functools.partial(futures.wait, [due], _POLL_SECONDS))
     return due is not None
+
+
+def pause_for_transfers(lock: native.Lock, shardings: Iterable[Any]) -> bool:
+    """Likewise wait for the transfers under way, if work on these shardings involves other processes.
+
+    Such work has collectives too, which must not overtake one that was called before.
+    """
+    due = list(under_way) if under_way and not all(each.is_fully_addressable for each in shardings) else []
+    if due := [each for each in due if not each.done()]:
+        lock.pause(functools.partial(futures.wait, due, _POLL_SECONDS))
+    return bool(due)
 
 
 def finish() -> None:

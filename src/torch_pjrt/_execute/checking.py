@@ -9,15 +9,16 @@ import jax
 import numpy as np
 import torch
 
-from torch_pjrt._execute import host, padding, replay, rounding
+from torch_pjrt._execute import host, padded_jobs, replay, rounding
 from torch_pjrt._execute.jobs import Job
-from torch_pjrt._execute.programs import Program
 from torch_pjrt._execute.replay import Arrays
-from torch_pjrt._execute.tracing import Cell, Tracing
+from torch_pjrt._execute.state import Flight
 from torch_pjrt._execute.values import Value, on_host
-from torch_pjrt._graph.graph import Graph, Node
-from torch_pjrt._graph.plans import OpPlan
+from torch_pjrt._ir.graph import Graph, Node
+from torch_pjrt._ir.plans import OpPlan
 from torch_pjrt._lowering import dtypes
+from torch_pjrt._programs.programs import Program
+from torch_pjrt._programs.tracing import Cell, Tracing
 from torch_pjrt._runtime import client, options, settings, source
 from torch_pjrt._shim import native
 
@@ -35,12 +36,12 @@ def inputs_to_check(job: Job, program: Program) -> Arrays | None:
     return _copies(job.inputs)
 
 
-def compare(job: Job, inputs: Arrays, status: Any) -> None:
-    """Warn if a result of a job that was launched differs. After that, nothing more is compared."""
-    if not np.asarray(status):  # a check has failed, and will be raised
+def compare(flight: Flight) -> None:
+    """Warn if a result of a job that was just launched differs. After that, nothing more is compared."""
+    inputs, flight.checked_inputs = flight.checked_inputs, None
+    if inputs is None or not np.asarray(flight.status):  # a check that has failed will be raised
         return
-    graph = job.graph if job.padding is None else padding.exact_graph(job)
-    report = native.plainly(functools.partial(_difference, job, graph, inputs))
+    report = native.plainly(functools.partial(_difference, flight.job, padded_jobs.exact_graph(flight.job), inputs))
     if report is not None:
         settings.checks = False
         warnings.warn(report, Mismatch, stacklevel=1)
@@ -80,10 +81,10 @@ def _flat(array: Any, dtype: np.dtype) -> torch.Tensor:
 
 def _ops_behind(job: Job, graph: Graph, output: int) -> str:
     needed, lines = {output}, []
-    for step in reversed(list(graph.single_steps())):
-        if not needed.isdisjoint(step.outputs):
-            needed.update(step.sources)
-            lines.append(f"  {step.plan}, at {source.describe(job.line(step.position))}")
+    for statement in reversed(list(graph.single_statements())):
+        if not needed.isdisjoint(statement.outputs):
+            needed.update(statement.sources)
+            lines.append(f"  {statement.plan}, at {source.describe(job.line(statement.position))}")
     earlier = len(lines) - MOST_OPS_SHOWN
     return "\n".join([f"  {earlier} earlier ops"] * (earlier > 0) + lines[:MOST_OPS_SHOWN][::-1])
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.views import View
+from torch_pjrt._private import internals
 
 
 def bytes_of(array: Any) -> torch.Tensor:
@@ -19,6 +20,6 @@ def bytes_of(array: Any) -> torch.Tensor:
 
 def tensor_over(storage: torch.UntypedStorage, view: View, offset: int) -> torch.Tensor:
     tensor = torch.empty(0, dtype=view.dtype, device="cpu").set_(storage, offset, view.sizes, view.strides)
-    torch._C._set_conj(tensor, view.conj)
-    torch._C._set_neg(tensor, view.neg)
+    internals.set_conj(tensor, view.conj)
+    internals.set_neg(tensor, view.neg)
     return tensor

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torch_pjrt._private import internals
+from torch_pjrt._private.internals import pytree
 from torch_pjrt._runtime import client
 
 _ULPS = {2: 2, 4: 24, 8: 64}  # by which an op may be off, by the size of its dtype
@@ -46,7 +46,7 @@ def is_inexact(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()) and value.itemsize > 1
 
 
-class Jitter(TorchDispatchMode):
+class Jitter(internals.TorchDispatchMode):
     """Moves the operands and the results of each op that rounds in its own way."""
 
     def __init__(self, trial: int) -> None:

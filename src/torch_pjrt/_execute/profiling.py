@@ -12,8 +12,8 @@ from torch_pjrt._runtime import source
 
 if TYPE_CHECKING:
     from torch_pjrt._execute.jobs import Job
-    from torch_pjrt._execute.programs import Program
-    from torch_pjrt._graph.graph import Graph
+    from torch_pjrt._ir.graph import Graph
+    from torch_pjrt._programs.programs import Program
     from torch_pjrt._runtime.kernel_times import Instruction, Kernel, Run
 
 _OP_SCOPE = re.compile(r"(?:^|/)([^/]+:\d+|the backward pass)/jit\((\w+)\)")  # as tracing.py names them

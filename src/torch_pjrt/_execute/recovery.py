@@ -1,4 +1,4 @@
-"""Confines a failure to the values that depend on it. Callers hold the device's lock."""
+"""Deals with every failure, and confines it to the values that depend on it. Callers hold the device's lock."""
 
 import contextlib
 from collections.abc import Iterable
@@ -7,26 +7,76 @@ import numpy as np
 import torch
 from jax.errors import JaxRuntimeError
 
-from torch_pjrt._execute import replay
-from torch_pjrt._execute.jobs import Job, Split
-from torch_pjrt._execute.state import Flight, Queue
-from torch_pjrt._execute.tracing import EARLIER
+from torch_pjrt._execute import padded_jobs, replay, scheduling
+from torch_pjrt._execute.jobs import Job, Kind
+from torch_pjrt._execute.state import DeviceState, Flight, Queue
 from torch_pjrt._execute.values import Failure, Value, poison
-from torch_pjrt._graph.array_types import POISONED
-from torch_pjrt._graph.graph import UPDATE
+from torch_pjrt._ir.array_types import POISONED
+from torch_pjrt._ir.graph import UPDATE, Key
 from torch_pjrt._lowering.context import PASSED, Unsupported
-from torch_pjrt._padding import expressions
 from torch_pjrt._passes import parts
 from torch_pjrt._passes.failures import Damage, damage_from
+from torch_pjrt._passes.replayable import is_replayable
+from torch_pjrt._programs.tracing import EARLIER
 from torch_pjrt._runtime import source
 from torch_pjrt._runtime.metrics import count_fallback
+from torch_pjrt._schedule.schedules import Allowed, Parts
+from torch_pjrt._shapes.rules import expressions
 from torch_pjrt._shim import native
 
 _REFUSAL_CODES = ("UNIMPLEMENTED", "INVALID_ARGUMENT", "INTERNAL")
 
 
-def without_victims(queue: Queue, job: Job) -> list[Job] | None:
-    """If the job depends on a failure that is already known: what is left of it to run. Its victims are marked."""
+def may_be_affected(queue: Queue, job: Job, key: Key) -> bool:
+    """Return whether a job that is about to start has failed, or may depend on a failure."""
+    # A tensor that misses another thread's write must not be used in silence.
+    if job.kind is Kind.RECORDED and any(each.failure for each in queue.state.queues if each is not queue):
+        for failure in (value.failure for value in job.inputs):
+            if failure is not None and not failure.was_raised:
+                queue.fail(failure, job.cut.start - 1)
+    is_given_up = job.padding is not None and job.padding.is_given_up
+    return job.error is not None or queue.failure is not None or is_given_up or POISONED in key.types
+
+
+def what_is_left(queue: Queue, job: Job) -> list[Job] | None:
+    """Return the jobs that take the place of such a job, or None if it runs as it is. No flight may be left."""
+    if job.padding is not None:  # so that its error is the exact program's
+        return [padded_jobs.exact(job, job.padding)]
+    return _without_dependents(queue, job) if job.error is None else _after_error(queue, job, job.error)
+
+
+def after_failed_replay(job: Job) -> None:
+    """Leave the job to XLA, whose checks confine an error such as a bad index to what depends on it."""
+    job.schedule, job.allowed = None, job.allowed & ~Allowed.REPLAY
+
+
+def after_failed_build(state: DeviceState, job: Job, key: Key, error: Exception) -> None:
+    """Note that the job has no usable program, so that the same failure is not traced again in each step."""
+    job.error, is_one_op = error, len(job.graph.nodes) == 1
+    if job.padding is not None or not (is_one_op and (_is_out_of_memory(error) or _is_refusal(error))):
+        state.programs.pop(key, None)
+    if job.padding is None and not is_one_op:
+        scheduling.keep(state, job, key, _halves(job))
+
+
+def after_flight(queue: Queue, flight: Flight, error: Exception | None) -> None:
+    """Act on the outcome of a program that has ended."""
+    job, interface = flight.job, flight.program.interface
+    if interface.calls_python and error is not None:  # nothing was launched after it, and it still has its inputs
+        job.error = error
+        for value in job.outputs:
+            value.array = value.type = None
+        return queue.jobs.appendleft(job)
+    if interface.calls_python:
+        native.stop_reading(job.inputs)
+    if error is not None:
+        _lose(queue, job, error, job.outputs)
+    elif interface.checks or queue.failure is not None:
+        _apply_outcome(queue, flight)
+
+
+def _without_dependents(queue: Queue, job: Job) -> list[Job] | None:
+    """Mark the job's results that depend on a known failure, and return a job for the rest. None if none does."""
     damage = _damage(queue, job, stops_updates=queue.failure is not None and job.graph.has_update)
     if not (any(s >= 0 for s in damage.lost) or damage.first_held is not None):
         return None
@@ -34,20 +84,20 @@ def without_victims(queue: Queue, job: Job) -> list[Job] | None:
     if damage.first_held is not None:  # a write that is not made must not go unnoticed
         failure.was_raised &= failure is queue.failure
         first_update = next((i for i, node in enumerate(job.graph.nodes) if node.phase == UPDATE), len(job.places))
-        queue.fail(failure, job.start + job.places[min(first_update, damage.first_held)] - 1)
+        queue.fail(failure, job.cut.start + job.places[min(first_update, damage.first_held)] - 1)
     outputs = dict(zip(job.graph.outputs, job.outputs))
     _mark(job, damage, outputs, failure)
     unchanged = {output: ~old for output, old in damage.inputs_kept.items() if output in outputs}
     for output, index in unchanged.items():
-        _take_over(outputs[output], job.inputs[index], is_shared=index not in job.spent)
-    job.spent -= set(unchanged.values())
+        _take_over(outputs[output], job.inputs[index], is_shared=index not in job.donatable)
+    job.donatable -= set(unchanged.values())
     kept = [output for output in outputs if output not in damage.lost and output not in unchanged]
-    steps = parts.without_dead(damage.steps, kept)
-    return Split(job.graph, parts.split([steps], kept) if steps else []).jobs_for(job)
+    rest = parts.without_dead(damage.statements, kept)
+    return job.in_parts(Parts("some of it depends on a failure", parts.Split(job.graph, [rest] if rest else [], kept)))
 
 
-def apply_outcome(queue: Queue, flight: Flight) -> None:
-    """For a flight that has ended: mark the victims of its checks, and of failures found since its launch."""
+def _apply_outcome(queue: Queue, flight: Flight) -> None:
+    """Mark the results that depend on the flight's failed checks, or on failures found since its launch."""
     job, interface = flight.job, flight.program.interface
     earlier = queue.failure
     failures = {} if earlier is None else {EARLIER: earlier}
@@ -59,7 +109,7 @@ def apply_outcome(queue: Queue, flight: Flight) -> None:
             if job.padding is not None:
                 message = expressions.with_true_sizes(message, job.padding.variables)
             failures[index] = Failure(check.error_type, message)
-            queue.fail(failures[index], job.start + job.places[position])
+            queue.fail(failures[index], job.cut.start + job.places[position])
     if earlier is not None:
         damage = _damage(queue, job, stops_updates=True)
         for output, value in zip(job.graph.outputs, job.outputs):
@@ -77,47 +127,47 @@ def apply_outcome(queue: Queue, flight: Flight) -> None:
                     poison(value, failures[min(failed)])
 
 
-def after_error(queue: Queue, job: Job, error: Exception) -> list[Job]:
-    """For a job that could not be run: its halves, until the node at fault is alone."""
+def _after_error(queue: Queue, job: Job, error: Exception) -> list[Job]:
+    """Return the halves of a job that could not be run, until the node at fault is alone."""
     error.__traceback__ = None  # its frames hold the job's arrays
     lost = [value for value in job.inputs if hasattr(value.array, "is_deleted") and value.array.is_deleted()]
     if lost:
-        lose(queue, job, error, lost)
+        _lose(queue, job, error, lost)
     graph = job.graph
     if len(graph.nodes) > 1:
-        return halves(job).jobs_for(job)
+        return job.in_parts(_halves(job))
     (plan, sources, _), line = graph.nodes[0], job.line(0)
-    if is_refusal(error) and not lost and replay.serves(plan) and replay.can_read(job):
+    if _is_refusal(error) and not lost and is_replayable(plan) and replay.can_read(job):
         with contextlib.suppress(Exception):
             replay.run(job)
             count_fallback(plan.name, str(error).partition("\n")[0], line)
             native.stop_reading(job.inputs)
             return []
     failure = Failure(_error_type(error), f"{plan.name} failed, at {source.describe(line)}: {error}", error)
-    queue.fail(failure, job.start + job.places[0])
+    queue.fail(failure, job.cut.start + job.places[0])
     for output, value in zip(graph.outputs, job.outputs):
         index = ~sources[plan.written[output]] if output < len(plan.written) else None
         if index is None or job.inputs[index].array is None:
             poison(value, failure)
         else:  # as on the CPU, a write that fails is not made
-            _take_over(value, job.inputs[index], is_shared=index not in job.spent)
+            _take_over(value, job.inputs[index], is_shared=index not in job.donatable)
             value.failure = failure
     native.stop_reading(job.inputs)
     return []
 
 
-def halves(job: Job) -> Split:
-    return Split(job.graph, parts.split_at(job.graph, [len(job.graph.nodes) // 2]))
+def _halves(job: Job) -> Parts:
+    return Parts("it cannot be run whole", parts.split_at(job.graph, [len(job.graph.nodes) // 2]))
 
 
-def lose(queue: Queue, job: Job, error: Exception, values: Iterable[Value]) -> None:
-    """For a program that failed while it ran, and had been given its inputs."""
+def _lose(queue: Queue, job: Job, error: Exception, values: Iterable[Value]) -> None:
+    """Give up the values that a program had been given when it failed."""
     message = (
         f"The program that ends at {source.describe(job.line(-1))} failed while it ran, and the tensors that "
         f"it was updating in place are lost: {error}"
     )
     failure = queue.failure or Failure(_error_type(error), message, error)
-    queue.fail(failure, job.start + job.places[0])
+    queue.fail(failure, job.cut.start + job.places[0])
     for value in values:
         poison(value, failure)
 
@@ -139,20 +189,20 @@ def _mark(job: Job, damage: Damage, outputs: dict[int, Value], otherwise: Failur
 
 
 def _take_over(value: Value, old: Value, is_shared: bool) -> None:
-    old.pinned |= is_shared
-    value.array, value.type, value.pinned = old.array, old.type, old.pinned
+    old.is_shared |= is_shared
+    value.array, value.type, value.is_shared = old.array, old.type, old.is_shared
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
 
 
-def is_refusal(error: BaseException) -> bool:
-    """Whether the platform cannot compile the program: by a lowering's word, by JAX's or by XLA's."""
+def _is_refusal(error: BaseException) -> bool:
+    """Return whether the platform cannot compile the program: by a lowering's word, by JAX's or by XLA's."""
     if isinstance(error, JaxRuntimeError):
-        return str(error).startswith(_REFUSAL_CODES) and not is_out_of_memory(error)
+        return str(error).startswith(_REFUSAL_CODES) and not _is_out_of_memory(error)
     return isinstance(error, Unsupported | NotImplementedError)
 
 
 def _error_type(error: Exception) -> type[Exception]:
-    return torch.OutOfMemoryError if is_out_of_memory(error) else RuntimeError
+    return torch.OutOfMemoryError if _is_out_of_memory(error) else RuntimeError

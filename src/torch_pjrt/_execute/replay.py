@@ -14,13 +14,14 @@ import torch
 from torch_pjrt._execute import host
 from torch_pjrt._execute.jobs import Job
 from torch_pjrt._execute.values import on_host
-from torch_pjrt._graph.arguments import Constant, Number, Operand, leaves, map_leaves
-from torch_pjrt._graph.array_types import ArrayType
-from torch_pjrt._graph.graph import Graph
-from torch_pjrt._graph.plans import Fence, ForeachPlan, OpPlan, Plan
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.arguments import Constant, Number, Operand, leaves, map_leaves
+from torch_pjrt._ir.array_types import ArrayType
+from torch_pjrt._ir.graph import Graph
+from torch_pjrt._ir.plans import ForeachPlan, OpPlan, Plan
+from torch_pjrt._ir.views import View
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._lowering.context import Context, Spec
+from torch_pjrt._passes.replayable import is_replayable
 from torch_pjrt._runtime import client, executables
 from torch_pjrt._runtime.metrics import counts
 from torch_pjrt._shim import native
@@ -35,25 +36,8 @@ class _Storage(NamedTuple):
 
 
 def can_read(job: Job) -> bool:
-    own = client.sharding_of(job.device)
-    return all(each is None or each.sharding == own for each in job.types)
-
-
-def serves(plan: Plan) -> bool:
-    if isinstance(plan, ForeachPlan | Fence):
-        return True
-    return (
-        isinstance(plan, OpPlan)
-        and plan.signature.operator.namespace in ("aten", "pjrt")
-        and (not plan.draws or _is_fill(plan))
-    )
-
-
-def _is_fill(plan: OpPlan) -> bool:
-    """Whether the plan's nth random number is the same for any shape, so that one program serves many."""
-    return (
-        plan.signature.lowering.overwrites and len(plan.operands) == 1 and plan.operands[0].view.array_dtype.kind != "c"
-    )
+    own = client.sharding_of(job.cut.device)
+    return all(each is None or each.sharding == own for each in {value.type for value in job.inputs})
 
 
 def run(job: Job) -> None:
@@ -65,7 +49,7 @@ def _run(job: Job) -> None:
     arrays = evaluate(job.graph, job.numbers, [None if value.array is None else on_host(value) for value in job.inputs])
     for value, array in zip(job.outputs, arrays):
         if array is not None:
-            value.array, value.type = array, ArrayType.of(array, client.sharding_of(job.device))
+            value.array, value.type = array, ArrayType.of(array, client.sharding_of(job.cut.device))
 
 
 def evaluate(
@@ -75,9 +59,9 @@ def evaluate(
     storages = {~index: _from_array(array) for index, array in enumerate(inputs)}
     last_use = {source: position for position, node in enumerate(graph.nodes) for source in node.sources}
     kept = set(graph.outputs)
-    for plan, sources, _, position, outputs, indices in graph.steps():
+    for plan, sources, _, position, outputs, indices in graph.statements():
         numbers = [all_numbers[index] for index in indices]
-        if otherwise is not None and isinstance(plan, OpPlan) and not serves(plan):
+        if otherwise is not None and isinstance(plan, OpPlan) and not is_replayable(plan):
             made = list(map(_from_array, otherwise(plan, [_to_array(storages[s]) for s in sources], numbers)))
         else:
             for source in {sources[index] for index in plan.written}:

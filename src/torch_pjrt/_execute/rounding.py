@@ -25,7 +25,7 @@ def outliers(found: Sequence[torch.Tensor], compute: Callable[[], Sequence[torch
             break
         with Jitter(trial) as jitter:
             results = compute()
-        if not jitter.has_moved:
+        if trial == 0 and not jitter.has_moved:  # every op is exact
             break
         for place, other in enumerate(map(as_reals, results)):
             low, high = lows[place], highs[place] = lows[place].minimum(other), highs[place].maximum(other)

@@ -4,17 +4,17 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from torch_pjrt._cache import Cache
-from torch_pjrt._execute.jobs import Job, Split
-from torch_pjrt._execute.programs import Program
+from torch_pjrt._execute.jobs import Job
 from torch_pjrt._execute.values import Failure
-from torch_pjrt._graph.graph import Graph
-from torch_pjrt._passes.differences import Key
-from torch_pjrt._passes.families import Families
-from torch_pjrt._passes.history import History
-from torch_pjrt._passes.stable_stretches import StableStretches
+from torch_pjrt._ir.graph import Graph, Key
+from torch_pjrt._programs.programs import Program
 from torch_pjrt._runtime import memory
 from torch_pjrt._runtime.progress import Progress
+from torch_pjrt._schedule.history import History
+from torch_pjrt._schedule.schedules import Parts
 from torch_pjrt._shim import native
 
 MOST_PROGRAMS = 256
@@ -29,6 +29,7 @@ class Flight:
     program: Program
     status: Any  # whether its checks and all earlier ones passed. It is ready when the program has ended.
     codes: Any  # of its checks
+    checked_inputs: Any  # copies, if it is yet to be compared with the CPU
 
 
 class Queue:
@@ -62,10 +63,9 @@ class DeviceState:
         self.queues: list[Queue] = []
         self.graphs = Cache[bytes, Graph](MOST_PROGRAMS)  # by their tapes' keys
         self.programs = Cache[Key, Program](MOST_PROGRAMS)
-        self.splits = Cache[tuple[Key, bool], Split](MOST_PROGRAMS)  # the flag tells a region's graph from another
+        self.splits = Cache[tuple[Key, bool], Parts](MOST_PROGRAMS)  # the flag is whether blocks are allowed
         self.history = History()
-        self.families = Families()
-        self.stable_stretches = StableStretches()
+        self.padded_kinds: set[tuple[np.dtype, int]] = set()  # the dtypes and ranks of arrays that the host has padded
 
     def keep(self, key: Key, program: Program) -> Program:
         """Add a program. Old ones are dropped, on every device, while the process is short of memory mappings."""

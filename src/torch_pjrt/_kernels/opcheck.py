@@ -4,30 +4,25 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from torch_pjrt._device.patches import after_import, wrap
+from torch_pjrt._private import internals, patches
+from torch_pjrt._private.internals import pytree
 
 _AUTOGRAD_KEYS = ("AutogradXLA", "Autograd", "CompositeImplicitAutograd")
 
 
 def install() -> None:
-    after_import(
-        "torch.testing._internal.optests.generate_tests",
-        lambda tests: wrap(tests, "autograd_registration_check", _check_registration),
-    )
+    patches.apply("torch.testing._internal.optests.generate_tests:autograd_registration_check", _check_registration)
 
 
 def _check_registration(original: Callable[..., Any], op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     given = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     if not any(tensor.is_xla for tensor in given):
         return original(op, args, kwargs)
-    if any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in _AUTOGRAD_KEYS):
+    if any(internals.dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in _AUTOGRAD_KEYS):
         return
-    from torch.testing._internal.optests.autograd_registration import set_autograd_fallback_mode
-
     # With no kernel at an autograd key and no fallback, only a backend kernel can have recorded a gradient.
-    with set_autograd_fallback_mode("nothing"):
+    with internals.set_autograd_fallback_mode("nothing"):
         results = [leaf for leaf in pytree.tree_leaves(op(*args, **kwargs)) if isinstance(leaf, torch.Tensor)]
     if any(result.requires_grad and all(result is not tensor for tensor in given) for result in results):
         raise AssertionError(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torch_pjrt._device import streams
-from torch_pjrt._graph import operators
+from torch_pjrt._ir import operators
 from torch_pjrt._kernels import routing
 
 log = logging.getLogger("torch_pjrt.overrides")

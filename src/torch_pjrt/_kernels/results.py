@@ -4,12 +4,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils import _pytree as pytree
 
-from torch_pjrt._graph.arguments import leaves, map_leaves, tensors_in
-from torch_pjrt._graph.operators import Operator
+from torch_pjrt._ir.arguments import leaves, map_leaves, tensors_in
+from torch_pjrt._ir.operators import Operator
 from torch_pjrt._lowering.table import lowerings
+from torch_pjrt._private import internals
+from torch_pjrt._private.internals import pytree
 from torch_pjrt._record.probing import probe
 from torch_pjrt._shim import native
 
@@ -73,12 +73,12 @@ class Results:
             shape, strides = map_leaves(int, [value.shape, value.stride()])
             return torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)
 
-        with torch.utils._python_dispatch._disable_current_modes():
+        with internals.disable_current_modes():
             if device.type == "xla":
                 lowering = lowerings.get(self.operator.short_name)
                 stand_ins = map_leaves(lambda value: stand_in(value) if _is_on_xla(value) else value, arguments)
                 return probe.probe(self.operator, stand_ins, lowering is not None and lowering.needs_real_data).returns
-            with FakeTensorMode(allow_fallback_kernels=False):
+            with internals.fake_tensor.FakeTensorMode(allow_fallback_kernels=False):
                 return self.operator(map_leaves(stand_in, arguments))
 
     def _fault(self, values: list[Any], expected: Expected) -> str | None:
@@ -127,7 +127,7 @@ def _fresh(value: Any, layout: _Layout | None, taken: list[torch.Tensor]) -> Any
     if layout is None:
         return value
     strides = layout.strides if value.shape == layout.shape else value.stride()
-    if value.stride() != strides or any(torch._C._is_alias_of(value, other) for other in taken):
+    if value.stride() != strides or any(internals.is_alias_of(value, other) for other in taken):
         value = torch.empty_strided(value.shape, strides, dtype=value.dtype, device=value.device).copy_(value)
     taken.append(value)
     return value

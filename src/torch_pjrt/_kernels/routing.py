@@ -12,9 +12,10 @@ import torch
 
 from torch_pjrt._device import composites, dispatch
 from torch_pjrt._device.dynamo import hidden_from_dynamo
-from torch_pjrt._graph import operators
-from torch_pjrt._graph.operators import Operator
+from torch_pjrt._ir import operators
+from torch_pjrt._ir.operators import Operator
 from torch_pjrt._kernels.results import Results
+from torch_pjrt._private import internals
 from torch_pjrt._shim import native
 
 BACKEND_KEYS = ("XLA", "CPU", "CUDA", "HPU", "IPU", "MPS", "MTIA", "XPU", "PrivateUse1")
@@ -54,7 +55,7 @@ def route(op_symbol: str, dispatch_key: str, chain: Sequence[Override]) -> None:
             composites.restore(router.operator.overload)
     router.operator.overload._dispatch_cache.clear()
     if router.is_composite and "torch._dynamo" in sys.modules:
-        torch._dynamo.reset_code_caches()  # a composite op's kernel is traced into the graphs that use it
+        internals.reset_code_caches()  # a composite op's kernel is traced into the graphs that use it
     elif dispatch_key == "XLA" and not router.is_composite:
         (dispatch.overridden.add if chain else dispatch.overridden.discard)(op_symbol)
 
@@ -101,7 +102,7 @@ class _Router:
     def _try(self, node: Override, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not (node.unconditional_override or node.cond is None or node.cond(*args, **kwargs)):
             return NotImplemented
-        with contextlib.nullcontext() if self.is_composite else torch._C._DisableAutocast():
+        with contextlib.nullcontext() if self.is_composite else internals.DisableAutocast():
             result = node.override_fn(*args, **kwargs)
         culprit = f"The {node.dsl_name!r} override of {self.operator.name}"
         if result is not NotImplemented:

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from torch.utils import _pytree as pytree
 
 from torch_pjrt._cache import Cache
 from torch_pjrt._device.dynamo import hidden_from_dynamo
@@ -26,6 +25,7 @@ from torch_pjrt._kernels.traced import MOST_FUNCTIONS
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._lowering.context import PASSED, Context
 from torch_pjrt._lowering.portable import under_any_options
+from torch_pjrt._private.internals import pytree
 from torch_pjrt._record import capture, planner, recorder
 from torch_pjrt._runtime import client
 from torch_pjrt._shim import native

@@ -1,1 +1,1 @@
-"""Decisions about graphs. Nothing here compiles or runs anything, or touches an array."""
+"""Rewrites and analyses of graphs. Nothing here compiles or runs anything, or touches an array."""

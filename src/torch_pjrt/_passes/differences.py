@@ -1,25 +1,16 @@
 """Says in words how one graph differs from another, and at which node."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch_pjrt._graph.array_types import InputTypes
-from torch_pjrt._graph.graph import Graph, Node
+from torch_pjrt._ir.graph import Graph, Key, Node
 from torch_pjrt._passes.numbers import NumberLayout
 
 Difference = tuple[str, int]
 
 
-class Key(NamedTuple):
-    """Jobs with equal keys can share a program."""
-
-    graph: Graph
-    types: InputTypes
-    options: tuple[tuple[str, Any], ...]
-
-
 def from_nearest(key: Key, known: Iterable[Key]) -> Difference | None:
-    """How the key differs from the most similar of `known`. None if none is similar."""
+    """Return how the key differs from the most similar of `known`, or None if none is similar."""
     nearest = max(known, key=lambda other: _likeness(key, other), default=None)
     nodes = key.graph.nodes
     if nearest is None or 2 * _likeness(key, nearest)[0] <= max(len(nodes), len(nearest.graph.nodes)):
@@ -39,27 +30,27 @@ def from_nearest(key: Key, known: Iterable[Key]) -> Difference | None:
     output = min(set(key.graph.outputs) ^ set(nearest.graph.outputs), default=None)
     if output is None:
         return None
-    step = next(step for step in key.graph.steps() if output in step.outputs)
+    statement = next(statement for statement in key.graph.statements() if output in statement.outputs)
     fate = "is now kept" if output in key.graph.outputs else "is no longer kept"
-    return f"the result of {step.plan.name} {fate}", step.position
+    return f"the result of {statement.plan.name} {fate}", statement.position
 
 
 def from_layout(graph: Graph, numbers: Sequence[Any], layout: NumberLayout) -> Difference:
-    """Why a program that was compiled for this very graph does not serve it."""
-    for step in graph.steps():
-        for index in step.numbers:
-            new, name = numbers[index], step.plan.name
+    """Return why a program that was compiled for this very graph does not serve it."""
+    for statement in graph.statements():
+        for index in statement.numbers:
+            new, name = numbers[index], statement.plan.name
             if index in layout.constants and new != layout.constants[index]:
                 change = f"a number or offset in {name} went from {layout.constants[index]} to {new}"
-                return f"{change}, and is passed at run time from now on", step.position
+                return f"{change}, and is passed at run time from now on", statement.position
             if index in layout.shared and repr(new) != repr(numbers[layout.shared[index]]):
                 change = f"numbers in {name} that were equal are now {numbers[layout.shared[index]]} and {new}"
-                return f"{change}, and are passed apart from now on", step.position
+                return f"{change}, and are passed apart from now on", statement.position
     return "an input whose memory the program reused is now still needed", len(graph.nodes) - 1
 
 
 def between_nodes(old: Sequence[Node], new: Sequence[Node]) -> Difference:
-    """The first difference, and its position in `new`."""
+    """Return the first difference, and its position in `new`."""
     position = next((i for i, pair in enumerate(zip(old, new)) if pair[0] != pair[1]), min(len(old), len(new)))
     if position == len(new) == len(old):
         return "other results are kept", position - 1
@@ -83,7 +74,7 @@ def _input_change(key: Key, old: Key, index: int) -> str | None:
 
 
 def _likeness(key: Key, other: Key) -> tuple[int, int, bool]:
-    """How many ops have the same name when counted from the front or the back, and how many nodes are equal."""
+    """Return how many ops have the same name, counted from either end, and how many nodes are equal."""
     ours, theirs = key.graph.nodes, other.graph.nodes
     pairs = (list(zip(ours, theirs)), list(zip(reversed(ours), reversed(theirs))))
     named_alike = max(sum(a.plan.name == b.plan.name for a, b in side) for side in pairs)

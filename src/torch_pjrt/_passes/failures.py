@@ -6,15 +6,15 @@ New tensors that depend on it are lost, and writes in place that depend on it ar
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from torch_pjrt._graph.graph import UPDATE, Graph, Step
-from torch_pjrt._graph.plans import keep_as_it_is
+from torch_pjrt._ir.graph import UPDATE, Graph, Statement
+from torch_pjrt._ir.plans import keep_as_it_is
 
 
 @dataclass
 class Damage:
     """Causes are inputs, by index. None stands for an earlier failure, which stops every update."""
 
-    steps: list[Step] = field(default_factory=list)  # those that are left to run
+    statements: list[Statement] = field(default_factory=list)  # those that are left to run
     lost: dict[int, int | None] = field(default_factory=dict)  # sources that have no value, with their causes
     held: dict[int, int | None] = field(default_factory=dict)  # sources that stay as they were before a write
     inputs_kept: dict[int, int] = field(default_factory=dict)  # for some of those, the input that they still are
@@ -27,54 +27,58 @@ def damage_from(
     """`poisoned` inputs have no value, `held` ones miss a write, and `blank` ones were never written."""
     damage = Damage(lost={~index: index for index in poisoned}, held={~index: index for index in held})
     empty = {~index for index in blank}
-    for step in graph.single_steps():
-        plan, targets = step.plan, [step.sources[position] for position in step.plan.written]
-        used = [source for position, source in enumerate(step.sources) if position not in plan.replaced]
+    for statement in graph.single_statements():
+        plan, targets = statement.plan, [statement.sources[position] for position in statement.plan.written]
+        used = [source for position, source in enumerate(statement.sources) if position not in plan.replaced]
         causes = [damage.lost[source] for source in used if source in damage.lost]
         causes += [damage.held[source] for source in used if source in damage.held and source not in targets]
-        if causes and step.phase == UPDATE and not stops_updates:  # an update is made whole, or not at all
+        if causes and statement.phase == UPDATE and not stops_updates:  # an update is made whole, or not at all
             return damage_from(graph, poisoned, held, blank, stops_updates=True)
-        if not causes and not (stops_updates and step.phase == UPDATE):
-            damage.steps.append(step._replace(sources=tuple([damage.inputs_kept.get(s, s) for s in step.sources])))
+        if not causes and not (stops_updates and statement.phase == UPDATE):
+            damage.statements.append(
+                statement._replace(sources=tuple([damage.inputs_kept.get(s, s) for s in statement.sources]))
+            )
             damage.held.update(
-                (new, damage.held[s]) for new, s in zip(step.outputs, targets) if s in damage.held and s in used
+                (new, damage.held[s]) for new, s in zip(statement.outputs, targets) if s in damage.held and s in used
             )
             continue
         cause = causes[0] if causes else None
-        for output, old, nbytes in zip(step.outputs, [*targets, *[None] * len(step.outputs)], plan.output_bytes):
+        for output, old, nbytes in zip(
+            statement.outputs, [*targets, *[None] * len(statement.outputs)], plan.output_bytes
+        ):
             if old is None or old in damage.lost or old in empty:
                 damage.lost[output] = cause
                 continue
             damage.held[output] = cause
-            damage.first_held = step.position if damage.first_held is None else damage.first_held
+            damage.first_held = statement.position if damage.first_held is None else damage.first_held
             if (old := damage.inputs_kept.get(old, old)) < 0:
                 damage.inputs_kept[output] = old
             else:
-                damage.steps.append(
-                    Step(keep_as_it_is(nbytes), (old,), step.phase % UPDATE, step.position, [output], ())
+                damage.statements.append(
+                    Statement(keep_as_it_is(nbytes), (old,), statement.phase % UPDATE, statement.position, [output], ())
                 )
     return damage
 
 
-def guarded_across(groups: Sequence[Sequence[Step]], blank: Collection[int]) -> list[list[Step]]:
-    """With each write that depends on a check in an earlier group made an update.
+def guarded_across(groups: Sequence[Sequence[Statement]], blank: Collection[int]) -> list[list[Statement]]:
+    """Return the groups, with each write that depends on a check in an earlier group made an update.
 
     The device then holds it back by itself, and the host need not wait between the groups.
     """
     first_check: dict[int, int] = {}  # for a source, the earliest group that has a check which it depends on
     disposable = {~index for index in blank}  # sources that are lost anyway, if they depend on a failure
-    guarded: list[list[Step]] = []
+    guarded: list[list[Statement]] = []
     for index, group in enumerate(groups):
         guarded.append([])
-        for step in group:
-            targets = [step.sources[position] for position in step.plan.written]
-            depends = [first_check[s] for s in step.sources if s in first_check and s not in targets]
+        for statement in group:
+            targets = [statement.sources[position] for position in statement.plan.written]
+            depends = [first_check[s] for s in statement.sources if s in first_check and s not in targets]
             if min(depends, default=index) < index and not disposable.issuperset(targets):
-                step = step._replace(phase=UPDATE)
-            guarded[-1].append(step)
+                statement = statement._replace(phase=UPDATE)
+            guarded[-1].append(statement)
             depends += [first_check[source] for source in targets if source in first_check]
-            if depends or step.plan.has_checks:
-                first_check.update(dict.fromkeys(step.outputs, min(depends, default=index)))
-                disposable.update(step.outputs[len(targets) :])
-                disposable.update(output for output, old in zip(step.outputs, targets) if old in disposable)
+            if depends or statement.plan.has_checks:
+                first_check.update(dict.fromkeys(statement.outputs, min(depends, default=index)))
+                disposable.update(statement.outputs[len(targets) :])
+                disposable.update(output for output, old in zip(statement.outputs, targets) if old in disposable)
     return guarded

@@ -7,12 +7,12 @@ would be compiled anew. So a tape that is seen to loop is cut just before one ch
 from collections import Counter
 from collections.abc import Sequence
 
-from torch_pjrt._graph.graph import FORWARD
-from torch_pjrt._graph.plans import Plan
+from torch_pjrt._ir.graph import FORWARD
+from torch_pjrt._ir.plans import Plan
 
 
 def loop_anchor(plans: Sequence[Plan], phases: Sequence[int]) -> Plan | None:
-    """The op to cut before, if the second half of these only repeats the first."""
+    """Return the op to cut before, if the second half of these plans only repeats the first."""
     half = len(plans) // 2
     counts = Counter(plans[half:])
     if not counts.keys() <= set(plans[:half]):

@@ -16,15 +16,15 @@ from typing import Any
 
 import numpy as np
 
-from torch_pjrt._graph.graph import Graph
-from torch_pjrt._graph.plans import ForeachPlan
+from torch_pjrt._ir.graph import Graph
+from torch_pjrt._ir.plans import ForeachPlan
 
 # Numbers that are equal by chance cost a second compile when they part, so it takes some evidence.
 FEWEST_SHARING = 3
 
 
 def picker(indices: Collection[Any]) -> Callable[[Any], Sequence[Any]]:
-    """Takes these items from a sequence, without a loop in Python."""
+    """Return a function that takes these items from a sequence, without a loop in Python."""
     if len(indices) > 1:
         return operator.itemgetter(*indices)
     return lambda items: tuple([items[index] for index in indices])
@@ -86,21 +86,21 @@ def _vector_dtype(dtype: np.dtype) -> type:
 
 
 def loosened(graph: Graph, numbers: Sequence[Any], layout: NumberLayout) -> NumberLayout:
-    """One that fits these numbers too. All sharing is given up at once, so that it costs one compile at most."""
+    """Return a layout that fits these numbers too. All sharing ends at once, so that it costs one compile at most."""
     steady = {index for index, value in layout.constants.items() if numbers[index] == value}
     shared = layout.shared if layout.still_shares(numbers) else {}
     return lay_out(graph, numbers, set(range(len(numbers))) - steady, shared)
 
 
 def differing(runs: Sequence[Sequence[Any]]) -> frozenset[int]:
-    """The numbers that are not the same in all these runs of one graph."""
+    """Return the numbers that are not the same in all these runs of one graph."""
     return frozenset(index for index, values in enumerate(zip(*runs)) if len(set(values)) > 1)
 
 
 def find_shared(graph: Graph, numbers: Sequence[Any], line_of: Callable[[int], Hashable]) -> dict[int, int]:
-    """For each float that repeats an earlier one, at the same place in the user's code, that one's index."""
+    """Map each float that repeats an earlier one, at the same place in the user's code, to that one's index."""
     groups: dict[Hashable, list[int]] = defaultdict(list)
-    for plan, _, _, position, _, indices in graph.steps():
+    for plan, _, _, position, _, indices in graph.statements():
         for place, slot, index in zip(itertools.count(), plan.slots, indices):
             if slot.varies and isinstance(numbers[index], float):
                 where = position if isinstance(plan, ForeachPlan) else (plan, line_of(position), place)

@@ -22,7 +22,7 @@ class Repeat(NamedTuple):
 
 
 def find_repeats(items: np.ndarray, fewest_turns: int, shortest: int) -> list[Repeat]:
-    """Repeats that do not overlap, in order. The longest is taken first."""
+    """Return repeats that do not overlap, in order. The longest is taken first."""
     found, stretches = [], [(0, len(items))]
     while stretches:
         start, end = stretches.pop()
@@ -39,7 +39,7 @@ def _longest(items: np.ndarray, fewest_turns: int) -> Repeat | None:
 
 
 def _likely_periods(items: np.ndarray, longest: int) -> set[int]:
-    """The commonest distances from a run of items to where that run comes next."""
+    """Return the commonest distances from a run of items to where that run comes next."""
     periods: set[int] = set()
     hashes, width = items.astype(np.uint64) + np.uint64(1), 1
     for window in _WINDOWS:

@@ -1,57 +1,71 @@
-"""Which sharding each value of a graph has to have."""
+"""Which sharding each value of a graph has to have.
 
-import math
+A graph runs on a mesh if one of its inputs or constraints is on it, and its other inputs are then
+replicated there. XLA's partitioner lays out the new tensors. An update keeps its tensor's sharding.
+"""
+
 from collections.abc import Sequence
+from typing import Any
 
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from torch_pjrt._graph.array_types import ArrayType, InputTypes
-from torch_pjrt._graph.formulas import Shape, shape_at
-from torch_pjrt._graph.graph import Graph
-from torch_pjrt._graph.plans import Constraint
+from torch_pjrt._ir.array_types import ArrayType, InputTypes
+from torch_pjrt._ir.graph import Graph
+from torch_pjrt._ir.plans import Constraint
+from torch_pjrt._runtime import client
 
 
 def settled_types(graph: Graph, inputs: InputTypes) -> dict[int, ArrayType]:
-    """By source: inputs on a mesh, constrained values, and in-place updates of either."""
+    """Return, by source, the types of inputs on a mesh, of constrained values, and of updates of either."""
     types = {~index: each for index, each in enumerate(inputs) if each is not None and each.on_mesh}
-    for step in graph.steps():
-        if isinstance(step.plan, Constraint):
-            types[step.outputs[0]] = step.plan.type
+    for statement in graph.statements():
+        if isinstance(statement.plan, Constraint):
+            types[statement.outputs[0]] = statement.plan.type
             continue
-        for output, position in zip(step.outputs, step.plan.written):
-            if step.sources[position] in types:
-                types[output] = types[step.sources[position]]
+        for output, position in zip(statement.outputs, statement.plan.written):
+            if statement.sources[position] in types:
+                types[output] = types[statement.sources[position]]
     return types
 
 
-def mesh_types(graph: Graph, inputs: InputTypes) -> list[ArrayType]:
-    """Those of the graph's constraints and inputs, in an order that is the same in every process."""
-    if not ArrayType.any_on_mesh:
-        return []
-    types = [*(plan.type for plan in graph.plans if isinstance(plan, Constraint)), *inputs]
-    return [each for each in dict.fromkeys(types) if each is not None and each.on_mesh]
+def mesh_shardings(graph: Graph, types: InputTypes) -> list[Any]:
+    """Return those of the graph's constraints and inputs that are on a mesh, in the same order in every process."""
+    distinct = dict.fromkeys((*[plan.type for plan in graph.constraints], *types))
+    return [each.sharding for each in distinct if each is not None and each.on_mesh]
 
 
-def is_split_where_it_varies(given: ArrayType, shape: Shape, variables: Sequence[int]) -> bool:
-    """If so, padding would gather it on every device."""
-    if not given.on_mesh or given.sizes is not None:
-        return False
-    sizes, roomier = shape_at(shape, variables), shape_at(shape, [size + 1 for size in variables])
-    kept = carried_over(given.sharding, given.shape, sizes, roomier)
-    return math.prod(kept.shard_shape(sizes)) > math.prod(given.sharding.shard_shape(given.shape))  # type: ignore[union-attr]
+def common_sharding(graph: Graph, types: InputTypes, device: int) -> Sharding:
+    """Return where a value goes that every device of the program needs, such as a vector of run-time numbers."""
+    shardings = mesh_shardings(graph, types)
+    return replicated_over(shardings) if shardings else client.sharding_of(device)
 
 
-def carried_over(sharding: Sharding | None, old: Sequence[int], new: Sequence[int], bounds: Sequence[int]) -> Sharding:
-    """For the same elements in a new shape, which is padded to `bounds`. An axis that gains padding is not split."""
-    assert sharding is not None
-    if not isinstance(sharding, NamedSharding):
-        return sharding if len(sharding.device_set) == 1 else sharding.replicate()  # type: ignore[attr-defined]
-    splits = {math.prod(old[:dim]): axes for dim, axes in enumerate(sharding.spec) if axes and old[dim] > 1}
-    entries = []
-    for dim, (size, bound) in enumerate(zip(new, bounds)):
-        axes = splits.get(math.prod(new[:dim])) if size == bound > 1 else None
-        ways = math.prod(sharding.mesh.shape[name] for name in ([axes] if isinstance(axes, str) else axes or ()))
-        entries.append(None if size % ways else axes)
-    while entries and entries[-1] is None:  # as JAX spells those of XLA's results
-        entries.pop()
-    return NamedSharding(sharding.mesh, PartitionSpec(*entries))
+def output_shardings(graph: Graph, types: InputTypes, device: int, outputs: Sequence[Any]) -> list[Sharding | None]:
+    """Return the sharding of each output. None leaves it to XLA."""
+    shardings = mesh_shardings(graph, types)
+    if not shardings:
+        return [client.sharding_of(device)] * len(outputs)
+    settled, replicated = settled_types(graph, types), replicated_over(shardings)
+    is_split = any(not sharding.is_fully_replicated for sharding in shardings)
+
+    def choose(source: int, array: Any) -> Sharding | None:
+        if array is not None and source in settled and settled[source].shape == array.shape:
+            return settled[source].sharding
+        return None if is_split and array is not None and array.ndim else replicated
+
+    return list(map(choose, graph.outputs, outputs))
+
+
+def replicated_over(shardings: Sequence[Any]) -> NamedSharding:
+    """Return a replicated sharding over the devices that the split tensors are on. Replicated tensors can move."""
+    split = [sharding for sharding in shardings if not sharding.is_fully_replicated] or shardings[:1]
+    devices = client.devices_of(split[0])
+    for other in map(client.devices_of, split):
+        if other != devices:
+            raise RuntimeError(
+                "Expected all tensors to be sharded over the same devices, in the same order, but found meshes of "
+                f"the devices {[d.id for d in devices]} and {[d.id for d in other]}."
+            )
+    mesh = next((s.mesh for s in split if isinstance(s, NamedSharding)), None) or Mesh(np.array(devices), "devices")
+    return NamedSharding(mesh, PartitionSpec())

@@ -1,7 +1,8 @@
 """Plans a call by an earlier one that had other sizes, which is far quicker than asking torch again.
 
 This is sound for ops whose checks and results depend only on which sizes are equal, or on which are larger. Two calls
-are alike if they agree in that, in their sizes of 1, and in the order of their strides.
+are alike if they agree in that, in their sizes of 1, and in the order of their strides. An analogy is used only once it
+has foretold what torch said of another call.
 """
 
 import itertools
@@ -12,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_pjrt._cache import Cache
-from torch_pjrt._graph.arguments import Constant, Operand, leaves
-from torch_pjrt._graph.views import View, dense_tail
+from torch_pjrt._ir.arguments import Constant, Operand, leaves
+from torch_pjrt._ir.views import View, dense_tail
 from torch_pjrt._lowering.context import Spec
 from torch_pjrt._lowering.table import Lowering
 from torch_pjrt._record.calls import Call, Effects
@@ -73,13 +74,14 @@ class _Example(NamedTuple):
     likeness: Likeness
     effects: Effects
     has_checks: bool
+    is_confirmed: bool  # whether the example before it foretold it
 
 
 _examples = Cache[Hashable, _Example](4096)
 
 
 def likeness_of(call: Call, lowering: Lowering) -> Likeness | None:
-    """None for a call that has to be planned in full."""
+    """Return what alike calls share, or None for a call that has to be planned in full."""
     op, views = call.operator, [operand.view for operand in call.operands]
     base, work_out = op.base.removesuffix("_"), _WORKED_OUT.get(op.name)
     if not (work_out or base in _BY_EQUALITY or base in _BY_ORDER or is_elementwise(op)) or op.outs:
@@ -117,14 +119,20 @@ def _layout(view: View) -> Hashable:
 
 
 def note(likeness: Likeness, effects: Effects, has_checks: bool) -> None:
-    _examples.put(likeness.key, _Example(likeness, effects, has_checks))
+    """Take a call that was planned in full as the example of its kind."""
+    earlier = _examples.find(likeness.key)
+    is_confirmed = earlier is not None and _foretold(earlier, likeness) == (effects, has_checks)
+    _examples.put(likeness.key, _Example(likeness, effects, has_checks, is_confirmed))
 
 
 def by_analogy(likeness: Likeness) -> tuple[Effects, bool] | None:
-    """A call's effects, and whether it has checks, if an earlier call tells."""
-    if (example := _examples.find(likeness.key)) is None:
-        return None
-    old, effects, has_checks = example
+    """Return a call's effects, and whether it has checks, if an earlier call tells."""
+    example = _examples.find(likeness.key)
+    return _foretold(example, likeness) if example is not None and example.is_confirmed else None
+
+
+def _foretold(example: _Example, likeness: Likeness) -> tuple[Effects, bool] | None:
+    old, effects, has_checks, _ = example
     new_size = {0: 0, 1: 1, **dict(zip(old.sizes, likeness.sizes))}.__getitem__
 
     def restated(returned: Any) -> Any:

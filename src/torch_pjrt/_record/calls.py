@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torch_pjrt._graph.arguments import Constant, Number, Operand, tensors_in
-from torch_pjrt._graph.operators import Operator
-from torch_pjrt._graph.plans import Slot
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.arguments import Constant, Number, Operand, tensors_in
+from torch_pjrt._ir.operators import Operator
+from torch_pjrt._ir.plans import Slot
+from torch_pjrt._ir.views import View
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._lowering.context import Spec
 from torch_pjrt._lowering.table import Lowering, shipped

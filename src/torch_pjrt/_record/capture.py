@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from jax import Array
 
-from torch_pjrt._execute import executor, strided
-from torch_pjrt._execute.tracing import Cell, Tracing
+from torch_pjrt._execute import executor
 from torch_pjrt._execute.values import Value, without_padding
-from torch_pjrt._graph.array_types import POISONED
-from torch_pjrt._graph.graph import FORWARD, Graph
-from torch_pjrt._graph.plans import digest_of
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.array_types import POISONED
+from torch_pjrt._ir.graph import FORWARD, Graph
+from torch_pjrt._ir.plans import digest_of
+from torch_pjrt._ir.views import View
 from torch_pjrt._lowering.context import Context
+from torch_pjrt._programs import strided
+from torch_pjrt._programs.tracing import Cell, Tracing
 from torch_pjrt._record import recorder
 from torch_pjrt._runtime.source import Line
 from torch_pjrt._shim import native
@@ -77,7 +78,7 @@ class Segment:
 
     def _numbers_for(self, stream: tuple[Any, ...] | None) -> list[Any]:
         numbers, drawn = list(self.numbers), 0
-        for step in self.graph.steps():
+        for step in self.graph.statements():
             if step.plan.draws and stream is not None:
                 numbers[step.numbers[-2]], numbers[step.numbers[-1]] = stream[0], stream[1] + drawn
                 drawn += step.plan.draws
@@ -136,7 +137,7 @@ def capture(
             raise recorder.CutInCapture("captured code reads a tensor from outside that is still pending")
         constants = [None] * given + _arrays_of(read, device)
         for value in read:
-            value.pinned = True
+            value.is_shared = True
     return Segment.of(tape.recording, constants, places, results), returned
 
 

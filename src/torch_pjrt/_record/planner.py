@@ -2,22 +2,24 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from jax import lax
 
-from torch_pjrt._execute import replay, tracing
-from torch_pjrt._execute.state import state_of
-from torch_pjrt._graph import outlines
-from torch_pjrt._graph.arguments import leaves, tensors_in
-from torch_pjrt._graph.operators import Operator
-from torch_pjrt._graph.plans import Element, ForeachPlan, OpPlan, Plan, Signature, Slot
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.arguments import leaves, tensors_in
+from torch_pjrt._ir.operators import Operator
+from torch_pjrt._ir.patterns import Pattern
+from torch_pjrt._ir.plans import Element, ForeachPlan, OpPlan, Plan
+from torch_pjrt._ir.signatures import Signature, Slot
+from torch_pjrt._ir.views import View
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._lowering.context import Spec, Unsupported
 from torch_pjrt._lowering.table import Lowering, shipped
+from torch_pjrt._private import internals
+from torch_pjrt._programs import tracing
 from torch_pjrt._record import analogies
 from torch_pjrt._record.calls import INT64, Call, Effects, Origin, number_types
 from torch_pjrt._record.known_plans import known_plans
@@ -25,7 +27,7 @@ from torch_pjrt._record.probing.probe import Outcome, probe
 
 P = TypeVar("P", bound=Plan)
 _plans: "weakref.WeakValueDictionary[Hashable, Any]" = weakref.WeakValueDictionary()
-_has_checks: dict[Hashable, bool] = {}  # by op, dtypes and ranks
+_tried: "weakref.WeakKeyDictionary[Pattern, list[bool]]" = weakref.WeakKeyDictionary()
 _STREAM_SLOTS = (Slot(INT64, varies=True),) * 2
 
 
@@ -72,20 +74,17 @@ def _plan_op(call: Call, lowering: Lowering, functional: Operator | None) -> OpP
     name = f"{shipped[lowering]} {call.key}" if lowering in shipped else None
     if name is not None and (known := known_plans.get(name)) is not None:
         return _intern(call, lowering, *known)
-    likeness = analogies.likeness_of(call, lowering) if name is not None and sizes_change(call) else None
+    likeness = analogies.likeness_of(call, lowering) if name is not None else None
     if likeness is not None and (known := analogies.by_analogy(likeness)) is not None:
-        return _intern(call, lowering, *known)
-    effects = _effects_of(call, lowering, functional)
-    plan = _intern(call, lowering, effects)
-    if likeness is not None:
-        analogies.note(likeness, effects, plan.has_checks)
-    if name is not None and plan.jitted is not None:
-        known_plans.put(name, (effects, plan.has_checks))
+        plan = _intern(call, lowering, *known)
+    else:
+        plan = _intern(call, lowering, effects := _effects_of(call, lowering, functional))
+        known = effects, plan.has_checks
+        if likeness is not None:
+            analogies.note(likeness, *known)
+    if name is not None:
+        known_plans.put(name, known)
     return plan
-
-
-def sizes_change(call: Call) -> bool:
-    return state_of(call.device).families.sizes_change
 
 
 def _effects_of(call: Call, lowering: Lowering, functional: Operator | None) -> Effects:
@@ -151,30 +150,20 @@ def _intern(call: Call, lowering: Lowering, effects: Effects, has_checks: bool |
     )
 
     def make() -> OpPlan:
-        plan = OpPlan(signature, shipped.get(lowering, lowering.identity))
-        outline = (operator, lowering, tuple((o.view.dtype, len(o.view.sizes)) for o in call.operands))
-        if has_checks is not None:
-            plan.has_checks = has_checks
-        elif state_of(call.device).history.is_replaying and outline in _has_checks and replay.serves(plan):
-            plan.has_checks = _has_checks[outline]  # tracing takes longer than a replay, so an earlier plan speaks
-        else:
-            plan.has_checks = _try_out(call, plan)
-        if lowering in shipped:  # the others are made for one signature
-            _has_checks[outline] = plan.has_checks or _has_checks.get(outline, False)
-        return plan
+        plan = OpPlan.of(signature, shipped.get(lowering, lowering.identity))
+        return replace(plan, has_checks=True) if (_try_out(call, plan) if has_checks is None else has_checks) else plan
 
     return _interned(signature, make)
 
 
 def _try_out(call: Call, plan: OpPlan) -> bool:
-    """A padded program needs no trace at each size, so one try serves them all."""
-    outline = outlines.outlined(plan).outline if sizes_change(call) else None
-    if outline is not None and outline.has_checks is not None:
-        return outline.has_checks
+    """Return whether the plan has checks. Tracing is slow, so two plans of a pattern that agree speak for the rest."""
+    pattern = plan.sized.pattern
+    if (found := _tried.setdefault(pattern, [])) in ([False, False], [True, True]):
+        return found[0]
     numbers = [_number_at(call, origin) for origin in call.slot_origins] + [0, 0] * bool(plan.draws)
     has_checks = tracing.try_out(plan, numbers)
-    if outline is not None and not outline.is_rigid:
-        outline.has_checks = has_checks
+    found += [has_checks] * (len(found) < 2 and not pattern.is_rigid)
     return has_checks
 
 
@@ -201,7 +190,7 @@ def _plan_foreach(call: Call, lowering: Lowering, functional: Operator | None) -
         elements.append(Element(plan, tuple(operands), tuple(slots)))
         views += leaves(plan.returns)
     returns = (tuple(views),) * len(operator.schema.returns)
-    return _interned(tuple(elements), lambda: ForeachPlan(tuple(elements), returns))
+    return _interned(tuple(elements), lambda: ForeachPlan.of(tuple(elements), returns))
 
 
 def _fresh_views(returned: Any) -> View | tuple[Any, ...] | None:
@@ -246,5 +235,5 @@ def _promoted(arguments: Sequence[Any]) -> np.dtype | None:
 
 def matmul_precision() -> lax.Precision:
     # What torch.set_float32matmul_precision sets; its own getter raises once the newer switches were used.
-    name = torch._C._get_fp32_precision_getter("mkldnn", "matmul")
+    name = internals.get_fp32_precision_getter("mkldnn", "matmul")
     return {"tf32": lax.Precision.HIGH, "bf16": lax.Precision.DEFAULT}.get(name, lax.Precision.HIGHEST)

@@ -8,17 +8,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch_pjrt._execute import arrivals, executor
-from torch_pjrt._execute.jobs import Job
+from torch_pjrt._execute import arrivals, executor, scheduling
+from torch_pjrt._execute.jobs import Cut, Job
 from torch_pjrt._execute.state import Queue, state_of
 from torch_pjrt._execute.values import Value, without_padding
-from torch_pjrt._graph.array_types import POISONED, ArrayType
-from torch_pjrt._graph.graph import Graph
-from torch_pjrt._graph.plans import fence
-from torch_pjrt._passes import loops, overlap
+from torch_pjrt._ir.array_types import POISONED
+from torch_pjrt._ir.graph import Graph
+from torch_pjrt._ir.plans import Constraint, fence
+from torch_pjrt._passes import loops
 from torch_pjrt._record import endings
-from torch_pjrt._runtime import client, events, settings
+from torch_pjrt._runtime import events, settings
 from torch_pjrt._runtime.options import Options
+from torch_pjrt._schedule import overlap
+from torch_pjrt._schedule.schedules import ANY, Allowed
 from torch_pjrt._shim import native
 
 FIRST_REVIEW = 512  # nodes; a tape is reviewed again each time it has doubled
@@ -27,7 +29,7 @@ MOST_DEAD_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
-class Policy:
+class Rules:
     """How one thread's tapes are cut and compiled. Cut before you change it."""
 
     options: Options | None = None  # in place of the process-wide ones
@@ -42,7 +44,7 @@ class CutInCapture(RuntimeError):
 
 
 class Recorder:
-    """One thread's."""
+    """One thread's tapes and queues."""
 
     everyone: list["Recorder"] = []  # noqa: RUF012
     process_wide_options: Options = ()
@@ -51,14 +53,14 @@ class Recorder:
         self.tapes: dict[int, native.Tape] = {}  # by device
         self.queues: dict[int, Queue] = {}
         self.captures: list[dict[int, native.Tape]] = []  # private tapes, of which the last are recorded on
-        self.policy = Policy()
+        self.rules = Rules()
         self.regions: list[Any] = []
         self.updates: Any = None  # its optimizers' steps, which are undone if they follow a failure
         self._bytes_assigned = 0  # since the tapes were last checked for dead inputs
         self.is_alive = native.adopt_thread(self)
 
     def tape(self, device: int) -> native.Tape:
-        """The one that is recorded on now."""
+        """Return the tape that is recorded on now."""
         if self.captures:
             return self.captures[-1].setdefault(device, native.Tape(True))
         self.queue(device)
@@ -74,7 +76,7 @@ class Recorder:
                     state.queues.append(self.queues[device])
         return self.queues[device]
 
-    def cut(self, reason: str, device: int | None = None) -> None:
+    def cut(self, reason: str, device: int | None = None, is_for_collective: bool = False) -> None:
         """Start its pending work, on one device or on all."""
         if self.captures:
             raise CutInCapture(f"{reason}, but the values of tensors are not known while code is being captured")
@@ -83,42 +85,30 @@ class Recorder:
         for index in list(self.queues) if device is None else [device]:
             queue, tape = self.queue(index), self.tapes[index]
             with queue.state.lock:
-                if self.policy.before_cut is not None and (tape.has_checks or tape.pending()):
-                    self.policy.before_cut(reason)
-                self.enqueue(index, reason)
+                if self.rules.before_cut is not None and (tape.has_checks or tape.pending()):
+                    self.rules.before_cut(reason)
+                self.enqueue(index, reason, is_for_collective)
                 executor.launch_all(queue)
 
-    def enqueue(self, device: int, reason: str) -> None:
+    def enqueue(self, device: int, reason: str, is_for_collective: bool = False) -> None:
         """Turn a tape into a job. Hold the device's lock. Any thread may call it."""
-        tape, queue, policy = self.tapes[device], self.queues[device], self.policy
+        tape, queue, rules = self.tapes[device], self.queues[device], self.rules
         if not len(tape):
             return native.release_dead()
         start, has_checks = tape.start, tape.has_checks
-        recording, key, kept, outputs, spent = tape.cut()
+        recording, key, kept, outputs, donatable = tape.cut()
         tape.review_at = _first_review()
         if not (outputs or has_checks):
             return native.stop_reading(recording.inputs)
         graphs, inputs = queue.state.graphs, recording.inputs
         graph = graphs.find(key) or graphs.put(key, Graph.of(recording.nodes(), len(inputs), kept))
-        queue.state.families.note_cut(graph)
-        options = Recorder.process_wide_options if policy.options is None else policy.options
-        places = range(len(graph.nodes))
-        job = Job(
-            device,
-            graph,
-            recording.numbers,
-            inputs,
-            spent,
-            outputs,
-            options,
-            policy.name,
-            recording.line,
-            start,
-            places,
-        )
+        options = Recorder.process_wide_options if rules.options is None else rules.options
+        cut = Cut(device, options, rules.name, recording.line, start, is_for_collective)
+        places, allowed = range(len(graph.nodes)), ANY if rules.name is None else Allowed.PADDING
+        job = Job(cut, graph, recording.numbers, inputs, donatable, outputs, places, allowed)
         queue.jobs.append(job)
-        if policy.on_job is not None:
-            policy.on_job(job)
+        if rules.on_job is not None:
+            rules.on_job(job)
         if events.listeners:
             events.report("cut", f"{reason}, with {len(places)} ops pending")
 
@@ -184,7 +174,7 @@ def review(device: int, is_at_anchor: bool) -> None:
     """The shim calls this when a tape has grown long, or its loop is about to take another turn."""
     recorder = current()
     tape = recorder.tapes[device]
-    if not recorder.policy.automatic_cuts:
+    if not recorder.rules.automatic_cuts:
         tape.review_at, tape.cut_before = 2 * len(tape), None
     elif settings.mode == "eager":
         sync("TORCH_PJRT_MODE is eager", wait=True)
@@ -226,9 +216,9 @@ def sync(reason: str, wait: bool = False) -> None:
 
 
 def automatic_cut(reason: str) -> None:
-    """A cut that is only good for speed or memory, and so is left out of regions and captures."""
+    """Make a cut that is only good for speed or memory, and so is left out of regions and captures."""
     recorder = current()
-    if recorder.policy.automatic_cuts and not recorder.captures:
+    if recorder.rules.automatic_cuts and not recorder.captures:
         sync(reason)
 
 
@@ -236,11 +226,18 @@ def before_backward() -> None:
     """On the CPU, an error in the forward pass leaves every gradient as it was."""
     raise_due("backward() must not begin after an error")
     recorder = current()
-    if recorder.policy.automatic_cuts and not recorder.captures and not ArrayType.any_on_mesh:
+    if recorder.rules.automatic_cuts and not recorder.captures:
         for device, tape in list(recorder.tapes.items()):
-            forward, unit = tape.recording.plans(), client.platform().work_of_recording
-            if state_of(device).history.has_first_sizes(forward) and overlap.is_worth_starting(forward, unit):
+            forward = tape.recording.plans()
+            # A step whose sizes change stays in one piece, or its two parts could be padded unlike each other.
+            is_steady = state_of(device).history.has_first_sizes(forward)
+            if is_steady and overlap.is_worth_starting(forward, scheduling.policy()) and not uses_mesh(tape):
                 recorder.cut("the forward pass can run while the backward pass is recorded", device)
+
+
+def uses_mesh(tape: native.Tape) -> bool:
+    types = {value.type for value in tape.recording.inputs}
+    return any(each is not None and each.on_mesh for each in types) or Constraint in map(type, tape.recording.plans())
 
 
 def keep_apart(reason: str) -> None:
@@ -256,10 +253,10 @@ def set_process_wide_options(options: Options) -> None:
     """Work runs with the options that it was recorded under, so each thread that follows them is cut."""
     if options == Recorder.process_wide_options:
         return
-    if current().policy.options is None:
+    if current().rules.options is None:
         current().cut("the compile options changed")
     for owner in list(Recorder.everyone):
-        for device in list(owner.queues) if owner.policy.options is None else ():
+        for device in list(owner.queues) if owner.rules.options is None else ():
             with lock_of(device):
                 owner.enqueue(device, "the compile options changed")
     Recorder.process_wide_options = options
@@ -281,18 +278,18 @@ def is_pending(storage: int, device: int) -> bool:
 
 
 def value_of(storage: int, device: int, reason: str) -> Value:
-    """A storage's finished value. Hold the device's lock for as long as you use its array."""
+    """Return a storage's finished value. Hold the device's lock for as long as you use its array."""
     return without_padding(padded_value_of(storage, device, reason))
 
 
 def padded_value_of(storage: int, device: int, reason: str) -> Value:
-    """As `value_of`, but its array may be padded."""
+    """Return what `value_of` does, but leave any padding on its array."""
     recorder = current()
     queue, tape = recorder.queue(device), recorder.tapes[device]
     if recorder.captures and (is_pending(storage, device) or getattr(native.stored(storage), "type", None) is None):
         recorder.cut(reason)
     for attempt in itertools.count():
-        may_fail = tape.has_checks and recorder.policy.automatic_cuts and not recorder.captures
+        may_fail = tape.has_checks and recorder.rules.automatic_cuts and not recorder.captures
         if may_fail or native.writer(storage) is tape:
             recorder.cut(reason, device)
         elif native.writer(storage) is not None:
@@ -303,6 +300,8 @@ def padded_value_of(storage: int, device: int, reason: str) -> Value:
         native.start_reading(held)
         try:
             executor.wait_for(queue, value)
+            if value.array is not None and arrivals.pause_for_transfers(queue.state.lock, [value.type.sharding]):
+                continue
             recorder.raise_failure(device)
             if value.failure is not None and (value.type is POISONED or not value.failure.was_raised):
                 raise value.failure.exception()
@@ -310,7 +309,7 @@ def padded_value_of(storage: int, device: int, reason: str) -> Value:
                 return value
             if held:
                 last = Value()
-                last.array, last.type, value.pinned = value.array, value.type, True
+                last.array, last.type, value.is_shared = value.array, value.type, True
                 return last
         finally:
             native.stop_reading(held)
@@ -323,7 +322,7 @@ def raise_due(reason: str, but_for: int | None = None) -> None:
     for device, queue in list(recorder.queues.items()) if not recorder.captures else ():
         if device == but_for:
             continue
-        if recorder.tapes[device].has_forward_checks and recorder.policy.automatic_cuts:
+        if recorder.tapes[device].has_forward_checks and recorder.rules.automatic_cuts:
             recorder.cut(reason, device)
         if queue.jobs or queue.flights:
             with queue.state.lock:
@@ -332,7 +331,7 @@ def raise_due(reason: str, but_for: int | None = None) -> None:
 
 
 def raise_all(reason: str) -> None:
-    """As `raise_due`, and for the checks of a backward pass too."""
+    """Do what `raise_due` does, for the checks of a backward pass too."""
     recorder = current()
     if not recorder.captures:
         if any(tape.has_checks for tape in recorder.tapes.values()):

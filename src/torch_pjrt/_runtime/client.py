@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
+from torch_pjrt._private import internals
 from torch_pjrt._runtime import peers
 from torch_pjrt._runtime.metrics import counts
 from torch_pjrt._runtime.platform import Platform, named
@@ -93,7 +94,7 @@ def to_host(array: np.ndarray | jax.Array) -> np.ndarray:
 
 def devices_of(sharding: Any) -> tuple[Any, ...]:
     """In the order in which a program's partitions get them."""
-    return sharding._device_assignment
+    return internals.device_assignment(sharding)
 
 
 def count_upload(nbytes: int) -> None:

@@ -8,7 +8,10 @@ from torch_pjrt._runtime import source
 
 @dataclass(frozen=True)
 class Event:
-    """One thing that cost time. `kind` is "cut", "compile", "recompile", "pad", "unpadded", "replay" or "fallback"."""
+    """One thing that cost time.
+
+    `kind` is "cut", "compile", "recompile", "pad", "unpadded", "replay", "fallback" or "schedule".
+    """
 
     kind: str
     cause: str
@@ -19,10 +22,11 @@ class Event:
 
 
 listeners: list[Callable[[Event], None]] = []
+schedule_listeners: list[Callable[[Event], None]] = []
 
 
 def report(kind: str, cause: str, line: source.Line = None) -> None:
-    if listeners:
+    if hearers := tuple(schedule_listeners if kind == "schedule" else listeners):
         event = Event(kind, cause, source.describe(line or source.user_line()))
-        for listener in tuple(listeners):
+        for listener in hearers:
             listener(event)

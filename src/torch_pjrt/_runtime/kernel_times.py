@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax._src.lib import _profiler  # JAX's public functions can only write a trace to the disk
+
+from torch_pjrt._private import internals
 
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = ")
@@ -45,7 +46,7 @@ class Instruction:
 def start() -> Any:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
-    return _profiler.ProfilerSession(options)
+    return internals.jax_profiler.ProfilerSession(options)
 
 
 def stop(session: Any) -> list[Run]:

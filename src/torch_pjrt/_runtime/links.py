@@ -12,11 +12,12 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import jax
-from jax._src.distributed import global_state
+
+from torch_pjrt._private import internals
 
 _GREETING_BYTES, _GREETING_SECONDS = 64, 10
 
-# By process. One thread alone reads each kind.
+# By process. One thread at a time reads each kind.
 for_agreeing: dict[int, Connection] = {}
 for_messages: dict[int, Connection] = {}
 _KINDS = (for_agreeing, for_messages)
@@ -25,7 +26,7 @@ _connecting = threading.Lock()
 
 def connect(processes: Sequence[int], seconds: float) -> None:
     """Each of the processes calls this. It listens only until those with lower numbers have called in."""
-    coordinator: Any = global_state.client
+    coordinator: Any = internals.cluster_state.client
     me, folder = jax.process_index(), f"torch_pjrt/links/{hash(tuple(sorted(processes)))}"
     with _connecting:
         if not (missing := sorted(set(processes) - {me, *for_messages})):
@@ -60,7 +61,7 @@ def hang_up_all() -> None:
 
 def _own_address() -> tuple[socket.AddressFamily, str]:
     """That of the interface which leads to the coordinator."""
-    host, _, port = str(global_state.coordinator_address).rpartition(":")
+    host, _, port = str(internals.cluster_state.coordinator_address).rpartition(":")
     family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as route:
         route.connect(address)  # only looks the route up: nothing is sent

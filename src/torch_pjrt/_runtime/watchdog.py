@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import jax
-from jax._src.distributed import global_state
 
+from torch_pjrt._private import internals
 from torch_pjrt._runtime import links
 
 PATROL_SECONDS = 15.0
@@ -37,8 +37,8 @@ def waiting_for(processes: Iterable[int]) -> Iterator[None]:
 def announce_leaving() -> None:
     """A process that exits stays connected until all do, so the others would not notice otherwise."""
     links.hang_up_all()
-    if global_state.client is not None:
-        global_state.client.key_value_set(f"{_LEFT}/{jax.process_index()}", "", allow_overwrite=True)
+    if internals.cluster_state.client is not None:
+        internals.cluster_state.client.key_value_set(f"{_LEFT}/{jax.process_index()}", "", allow_overwrite=True)
 
 
 def exit_at_once() -> NoReturn:
@@ -49,7 +49,7 @@ def exit_at_once() -> NoReturn:
 
 
 def _patrol() -> None:
-    coordinator: Any = global_state.client
+    coordinator: Any = internals.cluster_state.client
     suspect = None  # a process can leave just after its last collective, while we still finish ours
     while True:
         time.sleep(PATROL_SECONDS)

@@ -10,7 +10,7 @@ class Value:
     array: Any  # a NumPy array while an upload waits on the host. Dropped once nothing can read it.
     type: Any  # an ArrayType, or None if it was never written
     failure: Any  # what spoiled it, or with an array, what held its last write back
-    pinned: bool  # JAX code can also see the array, so that it must never be donated
+    is_shared: bool  # JAX code can also see the array, so that it must never be donated
 
 class Recording:
     numbers: list[Any]

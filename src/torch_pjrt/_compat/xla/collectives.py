@@ -15,7 +15,6 @@ from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._distributed import collectives
 from torch_pjrt._distributed.ranks import Ranks
 from torch_pjrt._record import recorder
-from torch_pjrt._runtime import peers
 
 Groups = Sequence[Sequence[int]] | None
 REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "sum", "mul", "and", "or", "min", "max"
@@ -34,9 +33,9 @@ def _members(groups: Groups) -> tuple[int, ...]:
 
 @functools.cache
 def _ranks(members: tuple[int, ...]) -> Ranks:
-    devices = [world.start()[member] for member in members]
-    peers.require_agreement(devices, "form a group", members)  # gloo waits only 30 seconds to connect them
-    return Ranks(devices)
+    ranks = Ranks([world.start()[member] for member in members])
+    ranks.barrier().wait()  # gloo waits only 30 seconds to connect them
+    return ranks
 
 
 @hidden_from_dynamo
@@ -45,11 +44,11 @@ def _run(members: tuple[int, ...], collective: Callable[..., Any], tensor: Tenso
         return tensor.detach().flatten().clone()
     me = recorder.current()
     # Scripts call these in regions with full_graph=True, as for torch_xla they are part of the graph.
-    policy, me.policy = me.policy, replace(me.policy, before_cut=None)
+    rules, me.rules = me.rules, replace(me.rules, before_cut=None)
     try:
         return _ranks(members).run(collective, tensor, option)
     finally:
-        me.policy = policy
+        me.rules = rules
 
 
 def _reduce(

@@ -10,12 +10,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from torch_pjrt._compat import libraries
 from torch_pjrt._compat.xla import names
-from torch_pjrt._device.patches import wrap
+from torch_pjrt._private.patches import apply, wrap
 
 _VERSION = "2.9.0"  # the release whose interface we follow
 
@@ -27,7 +26,7 @@ def install() -> None:
     if "torch_xla" in sys.modules:
         raise RuntimeError("The real torch_xla is imported already. Call torch_pjrt.compat.install() in its place.")
     # Where torch_xla can be imported, torch would leave CUDA's autocast and GradScaler on without CUDA.
-    wrap(torch.cuda.amp.common, "find_spec", lambda original, name: None if name == "torch_xla" else original(name))
+    apply("torch.cuda.amp.common:find_spec", lambda original, name: None if name == "torch_xla" else original(name))
     libraries.stand_in_for_torch_xla()
     sys.meta_path.insert(0, _Importer())
     dist.register_rendezvous_handler("xla", lambda *_, **options: _file("world").rendezvous_handler(**options))

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from torch_pjrt._compat.xla import meshes
+from torch_pjrt._private.internals import pytree
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, use_reentrant: bool = True, **options: Any) -> Any:

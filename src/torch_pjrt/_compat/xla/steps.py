@@ -113,5 +113,5 @@ class _Step:
 
     @hidden_from_dynamo
     def _end(self) -> None:
-        if recorder.current().policy.automatic_cuts:
+        if recorder.current().rules.automatic_cuts:
             _call_closures()

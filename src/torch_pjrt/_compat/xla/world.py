@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 import torch.distributed as dist
 
+from torch_pjrt._private import internals
 from torch_pjrt._runtime import platform
 
 launch_store: dist.Store | None = None  # in the processes that `launch` started
@@ -75,7 +76,7 @@ def _store(timeout: timedelta) -> dist.Store:
     if launch_store is not None:
         return launch_store
     if dist.is_initialized():
-        return dist.distributed_c10d._get_default_store()
+        return internals.get_default_store()
     return dist.HashStore() if process_count() == 1 else next(dist.rendezvous("env://", timeout=timeout))[0]
 
 

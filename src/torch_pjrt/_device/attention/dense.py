@@ -11,24 +11,25 @@ from torch import Tensor
 from torch_pjrt._device import composites
 from torch_pjrt._device.attention import fused
 from torch_pjrt._device.attention.in_torch import Call
+from torch_pjrt._private import internals
 from torch_pjrt._runtime import client
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
-_BACKENDS = torch._C._SDPBackend
+_BACKENDS = internals.SDPBackend
 _MATH = _BACKENDS.MATH.value
 _IS_ENABLED = {
-    _MATH: torch._C._get_math_sdp_enabled,
-    _BACKENDS.FLASH_ATTENTION.value: torch._C._get_flash_sdp_enabled,
-    _BACKENDS.EFFICIENT_ATTENTION.value: torch._C._get_mem_efficient_sdp_enabled,
-    _BACKENDS.CUDNN_ATTENTION.value: torch._C._get_cudnn_sdp_enabled,
-    _BACKENDS.OVERRIDEABLE.value: torch._C._get_overrideable_sdp_enabled,
+    _MATH: internals.get_math_sdp_enabled,
+    _BACKENDS.FLASH_ATTENTION.value: internals.get_flash_sdp_enabled,
+    _BACKENDS.EFFICIENT_ATTENTION.value: internals.get_mem_efficient_sdp_enabled,
+    _BACKENDS.CUDNN_ATTENTION.value: internals.get_cudnn_sdp_enabled,
+    _BACKENDS.OVERRIDEABLE.value: internals.get_overrideable_sdp_enabled,
 }
 
 
 def _prefers_math() -> bool:
     """As `sdpa_kernel` has it."""
-    for backend in torch._C._get_sdp_priority_order():
+    for backend in internals.get_sdp_priority_order():
         if backend in _IS_ENABLED and _IS_ENABLED[backend]():
             return backend == _MATH
     return True
@@ -64,8 +65,10 @@ def _attention(
                 return out
             # The backward pass needs `out` as it is. For other calls, torch's result is contiguous, and writable.
             return out.reshape(*leading, *out.shape[2:]).clone(memory_format=torch.contiguous_format)
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    out = _ATTENTION._op_dk(composite, *tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    composite = internals.DispatchKey.CompositeImplicitAutograd
+    out = internals.call_kernel(
+        _ATTENTION, composite, *tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
     if not out.is_nested and query.ndim == out.ndim == 4 and 0 < query.stride(1) < query.stride(2):
         return out.transpose(1, 2).contiguous().transpose(1, 2)  # as the fused op lays it out
     return out

@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from torch_pjrt._cache import Cache
-from torch_pjrt._device import patches
 from torch_pjrt._device.attention import fused
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.functions import ArrayFunction
-from torch_pjrt._graph.plans import digest_of
+from torch_pjrt._ir.plans import digest_of
 from torch_pjrt._lowering.attention import blockwise, flex
 from torch_pjrt._lowering.table import Lowering
+from torch_pjrt._private import internals, patches
 from torch_pjrt._record import capture, planner, recorder
 
 MOST_FUNCTIONS = 256
-_XLA, _AUTOCAST = torch._C.DispatchKey.XLA, torch._C._dispatch_key_parse("AutocastXLA")
+_XLA, _AUTOCAST = internals.DispatchKey.XLA, internals.dispatch_key_parse("AutocastXLA")
 _functions = Cache[Any, ArrayFunction](MOST_FUNCTIONS)
 
 
@@ -73,18 +73,19 @@ class _Call(NamedTuple):
 
 
 def _function_for(call: _Call) -> ArrayFunction:
-    from torch.nn.attention.flex_attention import _vmap_for_bhqkv
 
     count = len(call.score_buffers)
     shared = (None,) * count
 
     def mask_mod(positions: Any, _arrays: Any, buffers: Any) -> list[Tensor]:
         return [
-            _vmap_for_bhqkv(call.block_mask[-1], (), (None,) * len(call.mask_buffers))(*positions, *buffers[count:])
+            internals.vmap_for_bhqkv(call.block_mask[-1], (), (None,) * len(call.mask_buffers))(
+                *positions, *buffers[count:]
+            )
         ]
 
     def score_mod(positions: Any, arrays: Any, buffers: Any) -> list[Tensor]:
-        return [_vmap_for_bhqkv(call.score_mod, (0,), shared)(*arrays, *positions, *buffers[:count])]
+        return [internals.vmap_for_bhqkv(call.score_mod, (0,), shared)(*arrays, *positions, *buffers[:count])]
 
     def wanted_grads(score: Tensor, *rest: Any) -> tuple[Tensor, ...]:
         grad, *others = call.joint(score, *rest)
@@ -93,7 +94,7 @@ def _function_for(call: _Call) -> ArrayFunction:
     def pull_back(positions: Any, arrays: Any, buffers: Any) -> list[Tensor]:
         # The gradient of a tensor that is indexed comes summed over the tile. That of a number does not.
         axes = (0, *(None if buffers[place].ndim else 0 for place in call.needs_grad))
-        batched = _vmap_for_bhqkv(wanted_grads, (0,), (0, *shared), axes)
+        batched = internals.vmap_for_bhqkv(wanted_grads, (0,), (0, *shared), axes)
         grad, *others = batched(arrays[0], *positions, arrays[1], *buffers[:count])
         return [grad, *(each if axis is None else each.sum() for each, axis in zip(others, axes[1:]))]
 
@@ -124,7 +125,6 @@ def _function_for(call: _Call) -> ArrayFunction:
 
 def _on_a_tile(call: _Call, function: Callable[..., list[Tensor]], arrays: int) -> capture.Segment:
     """`function` takes a tile's positions, this many arrays of its shape, and the buffers."""
-    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
     query = call.query
     shape = (*query.shape[:2], *blockwise.tile_shape(query.shape[2], call.key.shape[2]))
@@ -132,7 +132,7 @@ def _on_a_tile(call: _Call, function: Callable[..., list[Tensor]], arrays: int) 
     tiles = [query.new_empty(shape, dtype=torch.promote_types(query.dtype, torch.float32)) for _ in range(arrays)]
     buffers = [x.new_empty(x.shape) if isinstance(x, Tensor) else x for x in call.buffers]
     parameters = [*positions, *tiles, *(x for x in buffers if isinstance(x, Tensor))]
-    with TransformGetItemToIndex(), torch._C._DisableAutocast():
+    with internals.TransformGetItemToIndex(), internals.DisableAutocast():
         return capture.capture(lambda: function(positions, tiles, buffers), parameters, query.device.index)[0]
 
 
@@ -158,8 +158,8 @@ def _register(ops: ModuleType) -> None:
 
     @hidden_from_dynamo
     def autocast(*arguments: Any) -> Any:
-        operands = torch.amp.autocast_mode._cast(arguments[:3], "xla", torch.get_autocast_dtype("xla"))
-        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
+        operands = internals.autocast_arguments(arguments[:3], "xla", torch.get_autocast_dtype("xla"))
+        with internals.ExcludeDispatchKeyGuard(internals.DispatchKeySet(_AUTOCAST)):
             return ops.flex_attention(*operands, *arguments[3:])
 
     ops.flex_attention.py_impl(_XLA)(forward)
@@ -173,10 +173,6 @@ def _validate_device(original: Callable[..., None], query: Tensor, *others: Tens
         original(query, *others)
 
 
-def _patch(module: ModuleType) -> None:
-    patches.wrap(module, "_validate_device", _validate_device)
-
-
 def connect() -> None:
     patches.after_import("torch._higher_order_ops.flex_attention", _register)
-    patches.after_import("torch.nn.attention.flex_attention", _patch)
+    patches.apply("torch.nn.attention.flex_attention:_validate_device", _validate_device)

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_pjrt._device import dispatch, patches
+from torch_pjrt._device import dispatch
 from torch_pjrt._device.attention import in_torch
 from torch_pjrt._device.attention.in_torch import Call
 from torch_pjrt._device.dynamo import hidden_from_dynamo
-from torch_pjrt._graph.operators import Operator
+from torch_pjrt._ir.operators import Operator
 from torch_pjrt._lowering.attention import forms
 from torch_pjrt._lowering.table import Lowering
+from torch_pjrt._private import internals, patches
 from torch_pjrt._record import planner
 
 _ARGUMENTS = (
@@ -27,8 +28,8 @@ _forward, _backward = torch.ops.pjrt.attention.default, torch.ops.pjrt.attention
 _PLAIN_TYPES = (
     Tensor,
     torch.nn.Parameter,
-    torch._subclasses.fake_tensor.FakeTensor,
-    torch._subclasses.functional_tensor.FunctionalTensor,
+    internals.fake_tensor.FakeTensor,
+    internals.FunctionalTensor,
     type(None),
 )
 
@@ -37,8 +38,8 @@ def serves(*tensors: Tensor | None) -> bool:
     """torch.func, forward mode and tensor subclasses have no rules for these ops."""
     return (
         all(type(tensor) in _PLAIN_TYPES for tensor in tensors)
-        and not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
+        and not internals.are_functorch_transforms_active()
+        and not internals.is_in_forward_mode()
     )
 
 
@@ -63,8 +64,8 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, largest, total, out = ctx.saved_tensors
         call, mask_needs_grad = Call(*tensors, *ctx.options), ctx.needs_input_grad[3]
-        if torch.is_grad_enabled() or not serves(grad) or torch._C._functorch.is_legacy_batchedtensor(grad):
-            with torch._C._DisableAutocast():
+        if torch.is_grad_enabled() or not serves(grad) or internals.is_legacy_batchedtensor(grad):
+            with internals.DisableAutocast():
                 grads = in_torch.gradients(call, grad, mask_needs_grad, call.query.shape[2])
         else:
             grads = _backward(*call, grad, [out, largest, total], mask_needs_grad)
@@ -91,11 +92,11 @@ def _backward_results(*arguments: Any) -> list[Tensor]:
 
 
 def _register(name: str, lower: Any, on_cpu: Any, results: Callable[..., Sequence[Tensor]]) -> None:
-    operator = Operator(torch._C._get_schema(f"pjrt::{name}", ""))
+    operator = Operator(internals.get_schema(f"pjrt::{name}", ""))
     lowering = Lowering(lower, runtime=["dropout_p"], identity=operator.name, takes_rounded_numbers=True)
 
     def plan(call: Any) -> Any:
-        with torch._C._DisableTorchDispatch():
+        with internals.DisableTorchDispatch():
             return planner.plan_function(call, lowering, list(map(planner.dense_like, results(*call.arguments))))
 
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")

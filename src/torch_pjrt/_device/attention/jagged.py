@@ -5,15 +5,14 @@ So nothing is padded, and the lengths are data that the host never reads.
 """
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_pjrt._device import patches
 from torch_pjrt._device.attention import dense, fused
 from torch_pjrt._device.attention.in_torch import Call
+from torch_pjrt._private import internals, patches
 
 
 def _attention(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -32,10 +31,9 @@ def _packed(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    from torch.nested._internal import nested_tensor, sdpa
 
-    query, key, value, attn_mask = sdpa._autocast(query, key, value, attn_mask)
-    sdpa._validate_sdpa_input(query, key, value, attn_mask, dropout_p, is_causal, scale)
+    query, key, value, attn_mask = internals.autocast_nested_attention(query, key, value, attn_mask)
+    internals.validate_nested_attention(query, key, value, attn_mask, dropout_p, is_causal, scale)
     operands = [_values(x)[(None,) * (5 - x.ndim)] for x in (query, key, value)]
     _check(query, key, value, operands, dropout_p, enable_gqa)
     if all(x.numel() for x in operands):
@@ -45,7 +43,7 @@ def _packed(
         out = operands[0] @ operands[1].mT @ operands[2]
     lengths = {"min_seqlen": query._maybe_min_seqlen, "max_seqlen": query._maybe_max_seqlen}
     values = out[0].transpose(0, 1).contiguous() if query.ndim == 4 else out[0, 0]
-    result = nested_tensor.nested_view_from_values_offsets_lengths(values, query.offsets(), query.lengths(), **lengths)
+    result = internals.nested_view(values, query.offsets(), query.lengths(), **lengths)
     return result.transpose(1, 2) if query.ndim == 4 else result
 
 
@@ -89,9 +87,5 @@ def _windows(query: Tensor, key: Tensor, is_causal: bool) -> Tensor:
     return torch.stack([first, first + (length.minimum(place + 1) if is_causal else length)]).int()
 
 
-def _patch(ops: ModuleType) -> None:
-    patches.wrap(ops, "jagged_scaled_dot_product_attention", _attention)
-
-
 def connect() -> None:
-    patches.after_import("torch.nested._internal.ops", _patch)
+    patches.apply("torch.nested._internal.ops:jagged_scaled_dot_product_attention", _attention)

@@ -9,7 +9,7 @@ import torch
 from jax import Array, lax
 
 from torch_pjrt._device.functions import ArrayFunction
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.views import View
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.table import Lowering

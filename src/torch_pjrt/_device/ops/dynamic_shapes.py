@@ -10,8 +10,9 @@ import torch
 
 from torch_pjrt._device.handlers import handles
 from torch_pjrt._device.ops import device_share
-from torch_pjrt._graph import operators
+from torch_pjrt._ir import operators
 from torch_pjrt._lowering.statistics import counting
+from torch_pjrt._private import internals
 from torch_pjrt._record.probing.hollow_tensors import hollow_dense
 from torch_pjrt._record.probing.probe import on_cpu
 
@@ -35,7 +36,7 @@ def masked_select(x: torch.Tensor, mask: torch.Tensor, out: torch.Tensor | None 
     device_share.require_one_device("masked_select", x, mask)
     if out is not None and out.numel() and out.data_ptr() in (x.data_ptr(), mask.data_ptr()):
         raise RuntimeError("masked_select: out and an input refer to a single memory location. Please clone() one.")
-    if out is not None and torch._debug_has_internal_overlap(out) == 1:
+    if out is not None and internals.has_internal_overlap(out) == 1:
         raise RuntimeError("masked_select: elements of out refer to a single memory location. Please clone() it.")
     x, mask = torch.broadcast_tensors(x, mask)
     return device_share.returned(x.take(mask.reshape(-1).nonzero().view(-1)), out)

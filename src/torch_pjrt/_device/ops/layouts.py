@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_pjrt._device import composites
+from torch_pjrt._private import internals
 
 
 def _channels_like(x: Tensor, result: Tensor) -> Tensor:
@@ -18,7 +19,7 @@ def _channels_like(x: Tensor, result: Tensor) -> Tensor:
 
 
 def _kernel(overload: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    result = overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, x, *args, **kwargs)
+    result = internals.call_kernel(overload, internals.DispatchKey.CompositeImplicitAutograd, x, *args, **kwargs)
     return result if result.is_nested else _channels_like(x, result)
 
 

@@ -7,8 +7,8 @@ import torch
 
 from torch_pjrt._device.handlers import handles
 from torch_pjrt._device.ops import device_share
-from torch_pjrt._graph import operators
-from torch_pjrt._graph.operators import Operator
+from torch_pjrt._ir import operators
+from torch_pjrt._ir.operators import Operator
 from torch_pjrt._lowering.linalg import solvers
 
 aten = torch.ops.aten

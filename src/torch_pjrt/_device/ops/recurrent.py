@@ -17,11 +17,12 @@ from torch import Tensor
 
 from torch_pjrt._device import composites
 from torch_pjrt._device.functions import ArrayFunction
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.views import View
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.table import Lowering
 from torch_pjrt._lowering.training import recurrence
 from torch_pjrt._lowering.training.recurrence import CELLS
+from torch_pjrt._private import internals
 
 _WEIGHTS = ("w_ih", "w_hh", "b_ih", "b_hh", "w_hr")  # in torch's order
 
@@ -99,7 +100,7 @@ class _Scan(torch.autograd.Function):
 
 def _composite(kind: str, overload: str, *arguments: Any) -> Any:
     operator = getattr(getattr(torch.ops.aten, kind), overload)
-    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *arguments)
+    return internals.call_kernel(operator, internals.DispatchKey.CompositeImplicitAutograd, *arguments)
 
 
 def _unrolled_gradients(layer: _Layer, tensors: Sequence[Tensor], grads: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -125,10 +126,10 @@ def _unrolled_gradients(layer: _Layer, tensors: Sequence[Tensor], grads: Sequenc
 def _are_plain(tensors: Sequence[Tensor]) -> bool:
     return (
         all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
-        and not any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
-        and torch.autograd.forward_ad._current_level < 0
+        and not any(map(internals.is_legacy_batchedtensor, tensors))
+        and not internals.are_functorch_transforms_active()
+        and not internals.len_torch_dispatch_stack()
+        and not internals.is_in_forward_mode()
     )
 
 

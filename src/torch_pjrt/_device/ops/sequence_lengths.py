@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_pjrt._device.functions import ArrayFunction
 from torch_pjrt._device.handlers import handles
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.views import View
 from torch_pjrt._lowering.table import Lowering
 from torch_pjrt._lowering.training import ctc
 from torch_pjrt._record.planner import dense_like

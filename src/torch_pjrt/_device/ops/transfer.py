@@ -9,8 +9,7 @@ from torch_pjrt._device.handlers import handles
 from torch_pjrt._execute import host
 from torch_pjrt._execute.state import state_of
 from torch_pjrt._execute.values import on_host, value_with
-from torch_pjrt._graph.array_types import ArrayType
-from torch_pjrt._graph.views import View
+from torch_pjrt._ir.views import View
 from torch_pjrt._lowering.context import Unsupported
 from torch_pjrt._record import recorder
 from torch_pjrt._runtime import client
@@ -18,7 +17,7 @@ from torch_pjrt._shim import native
 
 # Smaller uploads wait on the host and go with the first program that uses them, which is quicker.
 _LARGEST_WAITING = 1 << 16
-_LARGEST_WAITING_FOR_PADDING = 1 << 28  # once sizes vary, as it is the host that pads them
+_LARGEST_WAITING_FOR_PADDING = 1 << 28  # if such arrays have been padded, as the host does that
 
 
 @handles("copy_")
@@ -63,7 +62,7 @@ def can_replace(tensor: torch.Tensor) -> bool:
     tapes = [each[device] for each in (me.tapes, *me.captures) if device in each] if me.captures else []
     if any(tape.find(storage_id) is not None for tape in tapes):
         return False
-    if ArrayType.any_on_mesh and recorder.is_pending(storage_id, device):
+    if (writer := native.writer(storage_id)) is not None and recorder.uses_mesh(writer):
         return False  # it may have been given a sharding
     held = getattr(native.stored(storage_id), "type", None)
     return held is None or (not me.captures and held.sharding == client.sharding_of(device))
@@ -80,15 +79,14 @@ def upload(target: torch.Tensor, source: torch.Tensor) -> None:
     except Unsupported:  # a dtype that XLA lacks can still be stored
         array = staging.numpy()
     sharding = client.sharding_of(target.device.index)
-    may_be_padded = nbytes <= _LARGEST_WAITING_FOR_PADDING and state_of(target.device.index).families.sizes_change
-    if (
-        nbytes > _LARGEST_WAITING and not may_be_padded and array.dtype != np.uint8
-    ):  # bytes wait to be given their real type
+    is_weight = source.requires_grad or target.requires_grad
+    may_be_padded = not is_weight and (array.dtype, array.ndim) in state_of(target.device.index).padded_kinds
+    largest_waiting = _LARGEST_WAITING_FOR_PADDING if may_be_padded else _LARGEST_WAITING
+    if nbytes > largest_waiting and array.dtype != np.uint8:  # bytes wait to be given their real type
         array = client.put(array, sharding)
     client.count_upload(nbytes)
     recorder.assign(storage_id, target.device.index, value_with(array, sharding))
-    is_weight = source.requires_grad or target.requires_grad  # a mirror would only take memory
-    native.note_contents(storage_id, staging.view(target.dtype), not is_weight)
+    native.note_contents(storage_id, staging.view(target.dtype), not is_weight)  # a weight's copy would be wasted
 
 
 def upload_zeros(target: torch.Tensor) -> None:
@@ -123,6 +121,6 @@ def _moved(source: torch.Tensor, device: torch.device) -> torch.Tensor:
             value = recorder.value_of(native.locate(copied)[0], source.device.index, "a tensor moved between devices")
             array = client.put(value.array, client.sharding_of(device.index))
         # On the CPU platform the two arrays can share memory.
-        recorder.assign(native.locate(moved)[0], device.index, value_with(array, pinned=True))
+        recorder.assign(native.locate(moved)[0], device.index, value_with(array, is_shared=True))
         native.share_contents(native.locate(copied)[0], native.locate(moved)[0])
     return moved

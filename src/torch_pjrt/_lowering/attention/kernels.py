@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
-import torch
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
 from torch_pjrt._lowering.attention import meshes
 from torch_pjrt._lowering.context import Spec
 from torch_pjrt._lowering.either import Form, either
+from torch_pjrt._private import internals
 
 
 class Kernel:
@@ -27,7 +27,7 @@ class Kernel:
 
     def is_enabled(self) -> bool:
         """Return whether `sdpa_kernel` allows it."""
-        return torch._C._get_flash_sdp_enabled()
+        return internals.get_flash_sdp_enabled()
 
     def serves(self, query: Any, key: Any, value: Any, mask: Any = None, *, is_causal: bool, scale: float) -> bool:
         raise NotImplementedError

@@ -5,11 +5,9 @@ import socket
 from typing import Any
 
 import jax
-from jax._src import xla_bridge
-from jax._src.distributed import global_state
-from jax._src.lib import _jax
 
 from torch_pjrt._platforms.cpu import threads
+from torch_pjrt._private import internals
 
 
 def prepare_client(host: str, port: int, processes_on_these_cores: int) -> None:
@@ -23,10 +21,10 @@ def prepare_client(host: str, port: int, processes_on_these_cores: int) -> None:
         with socket.socket(family, kind) as route:
             route.connect(address)  # only looks the route up: nothing is sent
             where = {"hostname": route.getsockname()[0]}
-    collectives = _jax.make_gloo_tcp_collectives(global_state.client, **where)  # type: ignore[arg-type]
+    collectives = internals.jaxlib.make_gloo_tcp_collectives(internals.cluster_state.client, **where)  # type: ignore[arg-type]
 
     def make_client() -> Any:
         with threads.sharing_cores(processes_on_these_cores):
-            return xla_bridge.make_cpu_client(collectives)
+            return internals.xla_bridge.make_cpu_client(collectives)
 
-    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+    internals.xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

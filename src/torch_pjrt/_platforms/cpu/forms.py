@@ -17,7 +17,6 @@ from torch_pjrt._lowering.linalg import matmul
 from torch_pjrt._lowering.sealing import sealed
 from torch_pjrt._lowering.spatial.convolution import convolver
 from torch_pjrt._lowering.statistics.random import uniform_numbers
-from torch_pjrt._padding import shortcuts
 from torch_pjrt._platforms.cpu import (
     convolution,
     extremes,
@@ -34,6 +33,7 @@ from torch_pjrt._platforms.cpu import (
 )
 from torch_pjrt._runtime.forms import portable
 from torch_pjrt._runtime.memory import has_room, is_short_of_mappings
+from torch_pjrt._shapes.rules import shortcuts
 
 
 def _product(op: Context, a: Array, b: Array, dtype: np.dtype, bias: Array | None = None) -> Array:

@@ -26,7 +26,7 @@ from torch_pjrt._platforms.cpu import choices, library
 Order = tuple[int, ...]  # of a value's axes in memory, outermost first
 
 SHORTEST_VECTOR_LOOP = 16
-FEWEST_PINNED_ELEMENTS = 1 << 13  # for fewer, the call costs more than it saves
+FEWEST_MATERIALIZED_ELEMENTS = 1 << 13  # for fewer, the call costs more than it saves
 _REDUCTIONS = frozenset(["reduce_sum", "reduce_max", "reduce_min"])
 _WINDOW = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
 _PARAMETERS_BY_AXIS = {
@@ -73,8 +73,8 @@ class _Laid:
         places = [self.order.index(axis) for axis in order or range(len(self.shape))]
         return self.array if places == sorted(places) else lax.transpose(self.array, places)
 
-    def pinned(self) -> "_Laid":
-        return replace(self, array=library.pinned(self.array))
+    def materialized(self) -> "_Laid":
+        return replace(self, array=library.materialized(self.array))
 
 
 def as_function(program: ClosedJaxpr, updated: Collection[int]) -> Callable[..., Any]:
@@ -86,14 +86,14 @@ def as_function(program: ClosedJaxpr, updated: Collection[int]) -> Callable[...,
 
     def laid_out(*arguments: Array) -> list[Array]:
         operands = [
-            _Laid.flat(x.ravel(), x.shape).pinned() if place in narrow else _Laid.plain(x)
+            _Laid.flat(x.ravel(), x.shape).materialized() if place in narrow else _Laid.plain(x)
             for place, x in enumerate(arguments)
         ]
         results, shared = set(_variables(jaxpr.outvars)), rewriter.shared(jaxpr)
 
         def settle(variable: Any, value: _Laid) -> _Laid:
             is_shared = variable in shared and value.row_sums is None
-            return value.pinned() if is_shared or (value.is_flat and variable in results) else value
+            return value.materialized() if is_shared or (value.is_flat and variable in results) else value
 
         return [value.in_order() for value in rewriter.evaluate(program, operands, settle)]
 
@@ -102,7 +102,7 @@ def as_function(program: ClosedJaxpr, updated: Collection[int]) -> Callable[...,
 
 def _has_short_rows(shape: Sequence[int]) -> bool:
     lengths = [size for size in shape if size > 1]
-    return math.prod(shape) >= FEWEST_PINNED_ELEMENTS and lengths[-1] < SHORTEST_VECTOR_LOOP
+    return math.prod(shape) >= FEWEST_MATERIALIZED_ELEMENTS and lengths[-1] < SHORTEST_VECTOR_LOOP
 
 
 class _Rewriter:
@@ -138,7 +138,7 @@ class _Rewriter:
             x for each in jaxpr.eqns if each.primitive.name == "jit" and not calls_library(each) for x in each.outvars
         )
         shared: Iterator[Any] = (x for x in fused if len(readers[x]) == 2 or (x in reduced and uses[x] > 1))
-        return {x for x in shared if x.aval.size >= FEWEST_PINNED_ELEMENTS and choices.onednn_takes(x.aval.dtype)}
+        return {x for x in shared if x.aval.size >= FEWEST_MATERIALIZED_ELEMENTS and choices.onednn_takes(x.aval.dtype)}
 
     def evaluate(
         self, closed: ClosedJaxpr, operands: Sequence[_Laid], settle: Callable[[Any, _Laid], _Laid] = lambda _, x: x

@@ -173,9 +173,9 @@ def run(pieces: Callable[..., Iterable[Call]], operands: Sequence[Array], result
     return call(*operands, code=_joined(pieces(*views)))
 
 
-def pinned(x: Array) -> Array:
+def materialized(x: Array) -> Array:
     """`x`, which XLA has to write to memory once, in this shape. It fuses nothing across a call, even an idle one."""
-    return _pinned_p.bind(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    return _materialized_p.bind(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 def _joined(pieces: Iterable[Call]) -> np.ndarray:
@@ -260,7 +260,7 @@ _SCALAR_TYPES = {
 }
 
 
-def _lower_pinned(context: Any, x: Any) -> Any:
+def _lower_materialized(context: Any, x: Any) -> Any:
     idle = Call(torch.ops.aten.alias.default, View(0, np.dtype(np.uint8), (0,), (1,)))
     build = jax.ffi.build_ffi_lowering_function(CALL, operand_output_aliases={0: 0})
     call: Any = build(context, x, code=_joined([idle]))
@@ -268,6 +268,6 @@ def _lower_pinned(context: Any, x: Any) -> Any:
     return call.results
 
 
-_pinned_p = Primitive("pinned")
-_pinned_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_pinned_p, _lower_pinned)
+_materialized_p = Primitive("materialized")
+_materialized_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_materialized_p, _lower_materialized)

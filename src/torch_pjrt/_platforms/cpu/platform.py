@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import torch
-from jax.interpreters import mlir
 
 from torch_pjrt._lowering import sealing
 from torch_pjrt._platforms.cpu import allocator, library, memory, padded_products, reductions, subnormals, threads
 from torch_pjrt._platforms.cpu.flash import CpuFlash
 from torch_pjrt._platforms.cpu.forms import FORMS
+from torch_pjrt._private import internals
 from torch_pjrt._runtime import options
 from torch_pjrt._runtime.platform import Options, Platform, Setting, T
 
@@ -47,7 +47,7 @@ class Cpu(Platform):
     def lower(self, program: jax.stages.Traced, devices: int) -> jax.stages.Lowered:
         if devices > 1:
             return program.lower()
-        return program.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=_RULES))
+        return internals.lower_with_rules(program, _RULES)
 
     def options_for(self, given: Options, devices: int) -> Options:
         return given if devices > 1 else options.without_pass(given, reductions.XLA_PASS)

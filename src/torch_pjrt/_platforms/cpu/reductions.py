@@ -54,13 +54,14 @@ def _extreme(x: Array, axes: Sequence[int], combine: Combine, start_of: Callable
     if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize < 4 or x.size <= LONGEST_RUN:
         return _reduce(x, axes, combine, start_of)
     integer = np.dtype(f"int{8 * x.dtype.itemsize}")
-    winner = np.asarray(~start_of(integer), integer)  # its bits are those of a NaN
+    # In order, the NaNs of each sign lie at one end. This shift wraps those at the losing end around to the other.
+    shift = np.asarray(np.sign(start_of(integer)) * (2 ** np.finfo(x.dtype).nmant - 1), integer)
 
     def in_order(bits: Array) -> Array:
-        return lax.select(bits < 0, bits ^ np.asarray(np.iinfo(integer).max, integer), bits)
+        return bits ^ ((bits >> (8 * integer.itemsize - 1)) & np.asarray(np.iinfo(integer).max, integer))
 
-    keys = lax.select(x != x, lax.full(x.shape, winner), in_order(lax.bitcast_convert_type(x, integer)))
-    return lax.bitcast_convert_type(in_order(_reduce(keys, axes, combine, start_of)), x.dtype)
+    keys = in_order(lax.bitcast_convert_type(x, integer)) + shift
+    return lax.bitcast_convert_type(in_order(_reduce(keys, axes, combine, start_of) - shift), x.dtype)
 
 
 def _trailing(shape: Sequence[int], axes: Sequence[int]) -> list[int]:

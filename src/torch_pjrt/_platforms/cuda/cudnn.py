@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from jax import Array, lax
 
 from torch_pjrt._lowering.attention.kernels import JaxKernel
 from torch_pjrt._lowering.attention.tiles import LARGEST_EXACT_LOGARITHM
+from torch_pjrt._private import internals
 from torch_pjrt._runtime import client
 
 SHORTEST = 64
@@ -37,7 +37,7 @@ class Cudnn(JaxKernel):
     NAME, LOWERED_FOR, TAKES_MASKS, TAKES_MESHES = "cuDNN", "cuda", True, True
 
     def is_enabled(self) -> bool:
-        return torch._C._get_cudnn_sdp_enabled()
+        return internals.get_cudnn_sdp_enabled()
 
     def fits(self, query: Any, key: Any, mask: Any) -> bool:
         lengths = query.shape[2], key.shape[2]

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from torch_pjrt._graph import operators
-from torch_pjrt._graph.arguments import leaves, map_leaves
-from torch_pjrt._graph.operators import Operator
+from torch_pjrt._ir import operators
+from torch_pjrt._ir.arguments import leaves, map_leaves
+from torch_pjrt._ir.operators import Operator
 from torch_pjrt._record.probing.hollow_tensors import hollow
 
 _HALVES = (torch.float16, torch.bfloat16)

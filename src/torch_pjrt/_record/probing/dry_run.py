@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_pjrt._graph.arguments import map_leaves, tensors_in
-from torch_pjrt._graph.operators import Operator
+from torch_pjrt._ir.arguments import map_leaves, tensors_in
+from torch_pjrt._ir.operators import Operator
+from torch_pjrt._private import internals
 from torch_pjrt._record.probing import cuda_forms, shape_rules
 from torch_pjrt._record.probing.hollow_tensors import TOUCHED, hollow, hollow_dense, hollow_like
 
@@ -47,7 +47,7 @@ class _Frame:
         return [t for maker, t in made if not maker.returns_view and t.untyped_storage()._cdata not in given]
 
 
-class DryRun(TorchDispatchMode):
+class DryRun(internals.TorchDispatchMode):
     """Without `asks_meta`, it raises Unfinished where only a meta kernel could tell a shape, as those load slowly."""
 
     def __init__(self, asks_meta: bool) -> None:
@@ -99,11 +99,11 @@ class DryRun(TorchDispatchMode):
 
     def _watch(self, frame: _Frame, run: Callable[..., list[Any]], arguments: list[Any]) -> list[Any]:
         self._frames.append(frame)
-        torch._C._push_on_torch_dispatch_stack(self)  # `with self` would set flags for every thread
+        internals.push_on_torch_dispatch_stack(self)  # `with self` would set flags for every thread
         try:
             return run(frame.operator, arguments)
         finally:
-            torch._C._pop_torch_dispatch_stack(None)
+            internals.pop_torch_dispatch_stack(None)
             self._frames.pop()
 
     def _results(self, frame: _Frame, arguments: list[Any]) -> list[Any]:
@@ -173,7 +173,7 @@ class DryRun(TorchDispatchMode):
 
 
 @functools.cache
-def _operator_of(overload: torch._ops.OpOverload) -> Operator:
+def _operator_of(overload: internals.OpOverload) -> Operator:
     return Operator(overload._schema)
 
 
@@ -201,12 +201,12 @@ def _run_kernel(operator: Operator, arguments: list[Any]) -> list[Any]:
     if key is None or (key == "CPU" and _is_unsafe_to_stop(operator)):
         raise Unfinished
     args, kwargs = operator.keywords(arguments)
-    result = operator.overload._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+    result = internals.call_kernel(operator.overload, getattr(internals.DispatchKey, key), *args, **kwargs)
     return shape_rules.as_returns(operator, result)
 
 
 def _for_kernel(operator: Operator, arguments: Sequence[Any]) -> list[Any]:
-    takes_numbers = torch._C._should_allow_numbers_as_tensors(operator.base)
+    takes_numbers = internals.should_allow_numbers_as_tensors(operator.base)
 
     def convert(argument: torch.Argument, value: Any) -> Any:
         if argument.name == "generator":

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from torch_pjrt._graph.arguments import map_leaves, tensors_in
-from torch_pjrt._graph.operators import Operator
+from torch_pjrt._ir.arguments import map_leaves, tensors_in
+from torch_pjrt._ir.operators import Operator
 from torch_pjrt._shim import native
 
 _LONGEST_SIDE, _MOST_ELEMENTS = 16, 1 << 20

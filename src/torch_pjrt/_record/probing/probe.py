@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 
-from torch_pjrt._graph import views
-from torch_pjrt._graph.arguments import leaves, map_leaves, tensors_in
-from torch_pjrt._graph.operators import Operator
+from torch_pjrt._ir import views
+from torch_pjrt._ir.arguments import leaves, map_leaves, tensors_in
+from torch_pjrt._ir.operators import Operator
 from torch_pjrt._lowering.context import Unsupported
+from torch_pjrt._private import internals
 from torch_pjrt._record.probing import cuda_forms
 from torch_pjrt._record.probing.dry_run import DryRun, Unfinished
 from torch_pjrt._record.probing.hollow_tensors import hollow_dense, hollow_like, is_hollow
@@ -153,7 +154,7 @@ def _without_gaps(out: Any, dummies: Sequence[Any]) -> Any:
     """Some CPU kernels write past the end of a strided out= tensor. One that overlaps anything has to stay as it is."""
     if not isinstance(out, torch.Tensor) or 0 in out.stride():
         return out
-    is_shared = any(other is not out and torch._C._is_alias_of(out, other) for other in tensors_in(dummies))
+    is_shared = any(other is not out and internals.is_alias_of(out, other) for other in tensors_in(dummies))
     return out if is_shared else out.contiguous()
 
 

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_pjrt._graph.arguments import map_leaves, tensors_in
-from torch_pjrt._graph.operators import Operator
+from torch_pjrt._ir.arguments import map_leaves, tensors_in
+from torch_pjrt._ir.operators import Operator
+from torch_pjrt._private import internals
 from torch_pjrt._record.probing.hollow_tensors import hollow_dense
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -53,7 +54,7 @@ def from_rule(operator: Operator, arguments: Sequence[Any]) -> list[Any]:
 
 
 def from_meta(operator: Operator, arguments: Sequence[Any]) -> list[Any]:
-    kernel = operator.overload.py_kernels.get(torch._C.DispatchKey.Meta)
+    kernel = operator.overload.py_kernels.get(internals.DispatchKey.Meta)
     if kernel is not None and kernel.__module__ == "torch._meta_registrations":
         args, kwargs = operator.keywords(arguments)
         return as_returns(operator, kernel(*args, **kwargs))  # some of these ask which device their tensors are on
@@ -63,7 +64,7 @@ def from_meta(operator: Operator, arguments: Sequence[Any]) -> list[Any]:
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
         return _META if isinstance(value, torch.device) else None if isinstance(value, torch.Generator) else value
 
-    with torch._C._DisableTorchDispatch():
+    with internals.DisableTorchDispatch():
         return operator(map_leaves(on_meta, arguments))
 
 
@@ -188,11 +189,11 @@ def _batch_norm(x: Tensor, *rest: Any) -> Any:
 
 def _convolution_layout(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Callable[[Sequence[int]], Tensor]:
     """Makes tensors in the memory format of the backend that the CPU picks. One dimension is served as two."""
-    backend = torch._C._select_conv_backend(_like(x) if x.ndim == 3 else x, weight, bias, *options)
+    backend = internals.select_conv_backend(_like(x) if x.ndim == 3 else x, weight, bias, *options)
     if x.ndim != 3:
-        layout = torch._C._conv_determine_backend_memory_format(x, weight, backend)
+        layout = internals.conv_determine_backend_memory_format(x, weight, backend)
         return lambda sizes: hollow_dense(sizes, x.dtype, layout)
-    layout = torch._C._conv_determine_backend_memory_format(x.unsqueeze(2), weight.unsqueeze(2), backend)
+    layout = internals.conv_determine_backend_memory_format(x.unsqueeze(2), weight.unsqueeze(2), backend)
     return lambda sizes: hollow_dense([*sizes[:2], 1, sizes[2]], x.dtype, layout).squeeze(2)
 
 

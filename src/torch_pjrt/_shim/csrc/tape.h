@@ -168,7 +168,7 @@ class Tape {
   // the recording, its key, the sources of those values, the values, and the inputs that nothing else can read.
   py::tuple cut() {
     Discards discards;
-    py::list values, spent;
+    py::list values, donatable;
     Recording taken;  // all Python containers are made first, as a garbage collection can run any code
     std::swap(taken, recording);
     std::vector<int32_t> outputs;
@@ -186,14 +186,14 @@ class Tape {
     discards.unstore_orphans();
     for (size_t place = 0; place < taken.inputs.size(); place++) {
       const auto* value = Value::from(PyList_GET_ITEM(taken.inputs.ptr(), place));
-      if (!value->stored && !value->pinned && value->readers == 1) spent.append(place);
+      if (!value->stored && !value->is_shared && value->readers == 1) donatable.append(place);
     }
     start += taken.entries.size();
     written_.clear(), input_places_.clear();
     produced_ = 0, has_checks = has_forward_checks = false, cut_before = py::none();
     recording.entries.reserve(taken.entries.size());
     auto key = taken.key(outputs);
-    return py::make_tuple(std::move(taken), key, outputs, values, py::frozenset(spent));
+    return py::make_tuple(std::move(taken), key, outputs, values, py::frozenset(donatable));
   }
 
  private:

@@ -12,7 +12,7 @@ struct Value {
   PyObject_HEAD
   PyObject *array, *type, *failure;
   int readers;  // the tapes and jobs that have it as an input
-  char stored, pinned;
+  char stored, is_shared;
 
   static inline PyTypeObject* python_type;
 
@@ -34,7 +34,7 @@ struct Value {
         {"array", T_OBJECT, offsetof(Value, array)},
         {"type", T_OBJECT, offsetof(Value, type)},
         {"failure", T_OBJECT, offsetof(Value, failure)},
-        {"pinned", T_BOOL, offsetof(Value, pinned)},
+        {"is_shared", T_BOOL, offsetof(Value, is_shared)},
         {},
     };
     const destructor destroy = [](PyObject* object) {

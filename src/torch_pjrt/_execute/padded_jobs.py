@@ -1,0 +1,82 @@
+"""Turns a job into one that runs on padded arrays, and back."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+
+from torch_pjrt._execute import values
+from torch_pjrt._execute.jobs import Job, Padding
+from torch_pjrt._execute.state import DeviceState
+from torch_pjrt._ir.array_types import POISONED
+from torch_pjrt._ir.graph import Graph
+from torch_pjrt._lowering import dtypes
+from torch_pjrt._runtime import client, events
+from torch_pjrt._schedule.schedules import Allowed, Padded
+from torch_pjrt._shapes import shardings
+from torch_pjrt._shapes.buckets import is_padded_as
+from torch_pjrt._shapes.formulas import shape_at
+from torch_pjrt._shim import native
+
+
+def padded(job: Job, schedule: Padded) -> Job:
+    """Return the padded job. It takes over from `job` as the reader of its inputs."""
+    bucket, variables = schedule.bucket, schedule.variables
+    assert bucket is not None
+    fits = functools.cache(lambda each, storage: each is None or is_padded_as(each, storage, bucket.bounds, variables))
+    to_pad = [index for index, storage in bucket.fit.inputs.items() if not fits(job.inputs[index].type, storage)]
+    sizes = values.value_with(np.array(variables, np.int32), client.sharding_of(job.cut.device), is_shared=True)
+    native.start_reading([sizes])
+    return replace(
+        job,
+        graph=bucket.graph,
+        inputs=[*job.inputs, sizes],
+        donatable=job.donatable | {len(job.inputs)},  # so that it goes with each call
+        allowed=job.allowed & Allowed.BLOCKS,
+        varying=job.varying | bucket.fit.varying_numbers,
+        padding=Padding(bucket, variables, job.graph, to_pad),
+        schedule=None,
+    )
+
+
+def pad_inputs(state: DeviceState, job: Job, padding: Padding) -> None:
+    """Give the job padded copies of the settled inputs that need them. On the device, each size would compile."""
+    inputs = list(job.inputs)
+    if any(inputs[index].type is POISONED for index in padding.inputs_to_pad):
+        return
+    for index in padding.inputs_to_pad:
+        storage, old = padding.bucket.fit.inputs[index], inputs[index]
+        sizes, dtype = shape_at(storage.shape, padding.variables), dtypes.to_numpy(storage.dtype)
+        array = values.blank(shape_at(storage.shape, padding.bucket.bounds), dtype)
+        array[tuple(map(slice, sizes))] = (
+            np.ascontiguousarray(values.on_host(old)).reshape(-1).view(dtype).reshape(sizes)
+        )
+        sharding = shardings.carried_over(old.type.sharding, old.type.sizes or old.type.shape, sizes, array.shape)
+        inputs[index] = new = values.value_with(client.put(array, sharding) if old.type.on_mesh else array, sharding)
+        new.type, new.failure = new.type.holding(sizes), old.failure
+        state.padded_kinds.add((old.type.dtype, len(old.type.shape)))
+    native.start_reading(inputs)
+    native.stop_reading(job.inputs)
+    job.inputs, job.donatable, padding.inputs_to_pad = inputs, job.donatable.union(padding.inputs_to_pad), []
+
+
+def mark_outputs(job: Job, padding: Padding) -> None:
+    """Give each padded output of a job that was launched its true sizes."""
+    holding = functools.cache(lambda whole, shape: whole.holding(shape_at(shape, padding.variables)))
+    for place, shape in padding.bucket.boundary_of(job.graph).outputs:
+        job.outputs[place].type = holding(job.outputs[place].type, shape)
+
+
+def exact(job: Job, padding: Padding) -> Job:
+    """Return the exact form of a padded job, or part, that met a failure or cannot be run. The other parts follow."""
+    padding.is_given_up = True
+    if job.error is not None and not padding.bucket.has_failed:
+        padding.bucket.has_failed = True
+        summary = str(job.error).strip().partition("\n")[0]
+        events.report("unpadded", f"its padded program cannot be run: {summary}", job.line(0))
+    return replace(job, graph=exact_graph(job), padding=None, schedule=None, error=None, has_output_types=False)
+
+
+def exact_graph(job: Job) -> Graph:
+    """Return the job's graph with the plans that were recorded."""
+    return job.graph if job.padding is None else job.padding.bucket.exact_form(job.graph, job.padding.recorded)

@@ -1,0 +1,1 @@
+"""All of padding: families of graphs, formulas for their sizes, buckets, and the ops on padded arrays."""
