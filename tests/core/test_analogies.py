@@ -58,6 +58,6 @@ def test_layouts_and_errors_are_the_cpus(name, own_plans, monkeypatch):
     found, by_analogy = [], analogies.by_analogy
     monkeypatch.setattr(analogies, "by_analogy", lambda likeness: found.append(by_analogy(likeness)) or found[-1])
     monkeypatch.setattr("torch_pjrt._programs.tracing.try_out", lambda plan, numbers: False)  # nothing is run
-    for seed in range(150):
+    for seed in range(400 if name == "convolution" else 150):
         assert outcome(CALLS[name], seed, "xla") == outcome(CALLS[name], seed, "cpu"), seed
     assert any(found)

@@ -102,12 +102,17 @@ class Jitter(internals.TorchDispatchMode):
                 self._move_result(result, _scale_of_error(name, args, result))
         return results
 
+    def _step(self, x: torch.Tensor) -> float:
+        """Some trials move a value only to its neighbours, or they would seldom make it equal to one."""
+        limits, is_fine = torch.finfo(x.dtype), self._trial > _PRECISE and self._trial % 3 == 0
+        return limits.eps * (1 if is_fine else _ULPS[limits.bits // 8])
+
     def _moved_operand(self, x: torch.Tensor, name: str) -> torch.Tensor:
         """Equal elements stay equal, so that a constant still has no variance."""
         limits, wide = torch.finfo(x.dtype), _wide(x)
         reals, sums_in = as_reals(wide), torch.finfo(torch.promote_types(x.dtype, torch.float32))
         mantissas = torch.frexp(reals.nan_to_num(0, 0, 0)).mantissa
-        moved = (reals * (1 + torch.sin(mantissas * self._frequency) * _step(x))).clamp(limits.min, limits.max)
+        moved = (reals * (1 + torch.sin(mantissas * self._frequency) * self._step(x))).clamp(limits.min, limits.max)
         if self._trial in (_OVERFLOW, _UNDERFLOW) and (name in _SUMS or name in _SQUARES):
             largest = sums_in.max / max(1, x.numel()) if name in _PLAIN_SUMS else sums_in.max**0.5 / 1e3
             is_huge = moved.abs() > largest  # the CPU may have overflowed, or the device
@@ -121,7 +126,7 @@ class Jitter(internals.TorchDispatchMode):
         wide = _wide(result)
         size = wide.abs().maximum(_wide(scale).abs()) + torch.finfo(result.dtype).tiny
         ups, downs = torch.rand(2, *wide.shape, dtype=wide.dtype, generator=self._generator)
-        step = _step(result) if ulps is None else ulps * torch.finfo(result.dtype).eps
+        step = self._step(result) if ulps is None else ulps * torch.finfo(result.dtype).eps
         result.copy_(wide + (ups - downs) * size.nan_to_num(0, 0, 0) * step)
         self.has_moved = True
 
@@ -183,8 +188,3 @@ def _is_whole(x: Any) -> bool:
 
 def _wide(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.complex128 if x.is_complex() else torch.float64).resolve_conj()
-
-
-def _step(x: torch.Tensor) -> float:
-    limits = torch.finfo(x.dtype)
-    return limits.eps * _ULPS[limits.bits // 8]

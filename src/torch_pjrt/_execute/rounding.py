@@ -10,7 +10,7 @@ import torch
 
 from torch_pjrt._execute.jitter import Jitter, as_reals, is_inexact
 
-MOST_TRIALS = 48
+MOST_TRIALS = 72
 _MARGIN = 2  # beyond the trials' results, as a multiple of their spread
 
 
