@@ -58,7 +58,7 @@ def test_layers_are_not_chunks(state):
     with torch.no_grad():
         nn.Sequential(*layers).to("xla")(torch.ones(1024, 8).to("xla")).cpu()
     (program,) = state.programs.values()
-    assert chunks.chunk_edges(program.graph, 1 << 40, Policy()) == []
+    assert chunks.chunk_edges(program.graph, 1 << 40, 0, Policy()) == []
 
 
 def test_programs_are_dropped_while_memory_mappings_are_short(state, monkeypatch):

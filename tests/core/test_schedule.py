@@ -166,8 +166,9 @@ def test_chunks_take_the_place_of_a_program_that_keeps_them_all():
     for chunk in range(4):
         nodes += [(large, (~1,)), (EXP, (3 * chunk,)), (ADD_, (3 * chunk - 1, 3 * chunk + 1))]
     request = Request(graph_of(*nodes, outputs=(11,)))
-    assert len(choosing.for_memory(request, 400 << 20, POLICY).split.parts) == 4
-    assert choosing.for_memory(request, 110 << 20, POLICY) is None
+    assert len(choosing.for_memory(request, 400 << 20, 0, POLICY).split.parts) == 4
+    assert choosing.for_memory(request, 110 << 20, 0, POLICY) is None
+    assert choosing.for_memory(request, 400 << 20, 900 << 20, POLICY) is None  # little, beside its inputs
 
 
 @pytest.mark.parametrize(
@@ -207,6 +208,16 @@ def test_tighter_bounds_come_once_they_would_have_paid_for_their_compile():
     device.kinds([chain(length, width=1 << 16) for length in (1000, 1010, 1020)])
     bounds = [device.run(chain(length, width=1 << 16)).bounds for length in range(33, 49)]
     assert bounds == [(1536,)] * 8 + [(48,)] * 8
+
+
+def test_room_that_is_never_used_is_given_up_but_not_while_a_size_grows():
+    def buckets(lengths):
+        device = Device()
+        device.kinds([chain(length, width=1 << 17) for length in lengths])
+        return [bucket.bounds for bucket in device.family.buckets]
+
+    assert buckets([300, 310, 320, *range(260, 320), *range(260, 320)]) == [(512,), (320,)]
+    assert buckets(range(320, 443)) == [(512,)]
 
 
 def test_a_prepared_family_gets_tight_bounds_at_once_and_no_compile_later():

@@ -151,7 +151,7 @@ def _run_whole(queue: Queue, job: Job, key: Key) -> None:
     if not program.has_run:
         try:
             program.built.result()
-            if chunks := scheduling.for_memory(queue.state, job, key, program.needs.temporary):
+            if chunks := scheduling.for_memory(queue.state, job, key, program.needs):
                 return queue.replace(0, job.in_parts(chunks))
             memory.require_fit(program.needs)
         except Exception as error:

@@ -13,6 +13,7 @@ from torch_pjrt._execute.state import DeviceState
 from torch_pjrt._ir.graph import Key
 from torch_pjrt._passes import differences, shardings
 from torch_pjrt._runtime import client, events, settings, source
+from torch_pjrt._runtime.memory import Needs
 from torch_pjrt._schedule import choosing
 from torch_pjrt._schedule.history import Past
 from torch_pjrt._schedule.policy import Policy
@@ -65,9 +66,11 @@ def keep(state: DeviceState, job: Job, key: Key, schedule: Parts) -> Parts:
     return state.splits.put(_split_key(job, key), schedule)
 
 
-def for_memory(state: DeviceState, job: Job, key: Key, temporary_bytes: int) -> Parts | None:
+def for_memory(state: DeviceState, job: Job, key: Key, needs: Needs) -> Parts | None:
     """Return the chunks that take the place of a program which has just been built, if any do."""
-    if (chunks := choosing.for_memory(_request(job, key), temporary_bytes, policy())) is None:
+    if (
+        chunks := choosing.for_memory(_request(job, key), needs.temporary, needs.total - needs.temporary, policy())
+    ) is None:
         return None
     events.report("cut", str(chunks), job.line(chunks.split.parts[1].positions[0]))
     del state.programs[key]

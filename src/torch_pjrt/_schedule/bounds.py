@@ -17,7 +17,7 @@ from torch_pjrt._schedule.schedules import Padded, Request, Whole
 from torch_pjrt._shapes import shardings
 from torch_pjrt._shapes.bounded import Storage
 from torch_pjrt._shapes.buckets import is_padded_as
-from torch_pjrt._shapes.families import Family, cell_of
+from torch_pjrt._shapes.families import Family
 from torch_pjrt._shapes.fitting import Fit, Unbounded
 from torch_pjrt._shapes.formulas import Sizes, rounded_up, shape_at
 
@@ -74,18 +74,18 @@ def in_known_bucket(request: Request, past: Past, policy: Policy) -> Padded | Wh
             return known
         if _keeps_coming_back(family, policy):
             return Whole("its sizes keep coming back")
-    cell = cell_of(values)
-    tight = costs.like_inputs([min(bound, rounded_up(most, 8)) for bound, most in zip(cell, family.most[fit])])
-    saving = work - costs.running(tight)
-    if request.is_preparing:
-        is_wasteful = saving > max(costs.running(tight), costs.idle)
-    else:
-        ops = len(fit.forms) + policy.ops_of_any_compile
-        compiling = ops * policy.tensors_like_compiling_an_op * policy.work_of_recording
-        is_wasteful = saving * family.runs_by_cell[fit, cell] > compiling
-    if family.refusal is None and (is_wasteful or bucket.has_failed):  # noqa: SIM102
-        if not any(each.fit is fit and each.bounds == tight for each in family.buckets):
-            return Padded("tighter bounds are worth a compile", fit, tight, values)
+    compiling = (len(fit.forms) + policy.ops_of_any_compile) * policy.tensors_like_compiling_an_op
+    of_all, of_these = family.tight_bounds(fit, values)
+    for tight in [of_these] if request.is_preparing or bucket.has_failed else [of_all, of_these]:
+        saving = work - costs.running(tight)
+        if request.is_preparing:
+            is_wasteful = saving > max(costs.running(tight), costs.idle)
+        else:
+            is_wasteful = saving * family.runs_within[fit, tight] > compiling * policy.work_of_recording
+        if family.refusal is None and (is_wasteful or bucket.has_failed):
+            bounds = costs.like_inputs(list(tight))
+            if not any(each.fit is fit and each.bounds == bounds for each in family.buckets):
+                return Padded("tighter bounds are worth a compile", fit, bounds, values)
     return Whole("its padded program cannot be run") if bucket.has_failed else known
 
 

@@ -42,9 +42,9 @@ def next_tier(standing: Blocks, runs: int, policy: Policy) -> Schedule:
     return standing
 
 
-def for_memory(request: Request, temporary_bytes: int, policy: Policy) -> Parts | None:
-    """Return chunks to run in place of a program that takes this much temporary memory, if they take far less."""
-    if not (edges := chunks.chunk_edges(request.graph, temporary_bytes, policy)):
+def for_memory(request: Request, temporary_bytes: int, other_bytes: int, policy: Policy) -> Parts | None:
+    """Return chunks to run in place of a program that takes this much memory, if they take far less."""
+    if not (edges := chunks.chunk_edges(request.graph, temporary_bytes, other_bytes, policy)):
         return None
     split = parts.split_at(request.graph, edges)
     return Parts("one program would keep all these chunks in memory at once", split, _varying(split, request))

@@ -14,13 +14,15 @@ from torch_pjrt._schedule.policy import Policy
 _LEAST_DEPTH = 0.75  # of a drop between two chunks, as a share of the deepest
 
 
-def chunk_edges(graph: Graph, temporary_bytes: int, policy: Policy) -> list[int]:
-    """Return where to split a graph whose program takes this much, if torch would take far less."""
+def chunk_edges(graph: Graph, temporary_bytes: int, other_bytes: int, policy: Policy) -> list[int]:
+    """Return where to split a graph, if torch would take far less. `other_bytes` are its inputs' and results'."""
     if temporary_bytes <= policy.smallest_excess:
         return []
     statements = list(graph.statements())
     during, before = _live_bytes(graph, statements)
-    if temporary_bytes - during.max() <= max(policy.smallest_excess, during.max() // 2):
+    if temporary_bytes - during.max() <= max(
+        policy.smallest_excess, policy.excess_share * (during.max() + other_bytes)
+    ):
         return []
     walls = np.minimum(np.maximum.accumulate(during)[:-1], np.maximum.accumulate(during[::-1])[::-1][1:])
     depth = _LEAST_DEPTH * (walls - before[1:]).max(initial=0)

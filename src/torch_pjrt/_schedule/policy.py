@@ -36,8 +36,9 @@ class Policy:
     smallest_block: int = 48  # a smaller one would cost more to launch than to run
     largest_block: int = 4096  # XLA's time grows faster than a graph does
 
-    # Chunks: bytes of a program's temporary memory beyond torch's. Less is not worth more programs.
+    # Chunks are for a program that takes this much more memory than torch would. Less is not worth more programs.
     smallest_excess: int = 32 << 20
+    excess_share: float = 0.5
 
     # A forward pass starts early if the device needs between these multiples of the host's time for it.
     overlap_range: tuple[float, float] = (0.5, 4)

@@ -27,11 +27,6 @@ def key_of(graph: Graph) -> Hashable:
     return tuple(map(_pattern, plans)), sources, phases, graph.outputs
 
 
-def cell_of(variables: Sizes) -> Sizes:
-    """Return tight bounds for these sizes, on a grid."""
-    return tuple([rounded_up(max(value, SMALLEST_BOUND), 2) for value in variables])
-
-
 class Family:
     def __init__(self, window: int) -> None:
         self.runs = 0  # of its graphs that had no exact program
@@ -39,7 +34,7 @@ class Family:
         self.is_prepared = False  # if so, sizes that it covers never cause a compile
         # Of the runs that a bucket covered:
         self.recent = deque[tuple[Fit, Sizes]](maxlen=window)
-        self.runs_by_cell = Cache[tuple[Fit, Sizes], int](1024)
+        self.runs_within = Cache[tuple[Fit, Sizes], int](1024)  # by their `tight_bounds`
         self.most: dict[Fit, Sizes] = {}
         self.largest: Member | None = None
         # Of those that none covered:
@@ -57,9 +52,15 @@ class Family:
             self.largest = member
         for fit, values in {bucket.fit: values for bucket, values in covers}.items():
             self.most[fit] = tuple(map(max, self.most[fit], values))
-            cell = fit, cell_of(values)
-            self.runs_by_cell.put(cell, self.runs_by_cell.get(cell, 0) + 1)
+            for bounds in set(self.tight_bounds(fit, values)):
+                self.runs_within.put((fit, bounds), self.runs_within.get((fit, bounds), 0) + 1)
         self.recent.append((fit, values))
+
+    def tight_bounds(self, fit: Fit, variables: Sizes) -> tuple[Sizes, Sizes]:
+        """Return bounds just above all the sizes so far, and bounds on a grid just above these."""
+        of_all = tuple([rounded_up(most, 8) for most in self.most[fit]])
+        cell = (rounded_up(max(value, SMALLEST_BOUND), 2) for value in variables)
+        return of_all, tuple(map(min, of_all, cell))
 
     def has_seen(self, graph: Graph) -> bool:
         sizes = list(map(_sized, graph.plans))
