@@ -67,7 +67,7 @@ _opcheck.install()
 
 
 def device(index: int | None = None) -> _torch.device:
-    """The xla device with this index, by default the current one."""
+    """Return the xla device with this index, by default the current one."""
     return _torch.device("xla", _module._index(index))
 
 

@@ -54,7 +54,7 @@ class _Device:
 
 
 def _parts_of(module: ModuleType) -> tuple[Any, Any, str]:
-    """A connector module's registry, its class, and the attribute in which that keeps the user's precision."""
+    """Return a connector module's registry, its class, and the attribute in which that keeps the user's precision."""
     if hasattr(module, "_Connector"):  # Fabric's
         return module.ACCELERATOR_REGISTRY, module._Connector, "_precision_input"
     return module.AcceleratorRegistry, module._AcceleratorConnector, "_precision_flag"

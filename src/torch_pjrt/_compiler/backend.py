@@ -148,7 +148,7 @@ def _is_capturable(node: torch.fx.Node) -> bool:
 def _storages_and_makers(
     outputs: Sequence[Any], inputs: list[Any], owners: dict[int, int], makers: list[Any]
 ) -> list[torch.Tensor]:
-    """The new storages behind a graph's outputs. `makers` gets how to rebuild each output, with its aliasing."""
+    """Return the new storages behind a graph's outputs. `makers` gets how to rebuild each output, with its aliasing."""
     storage_ids = [native.locate(output)[0] if isinstance(output, torch.Tensor) else None for output in outputs]
     uses, results, result_of = Counter(storage_ids), list[torch.Tensor](), dict[int, int]()
     for output, storage_id in zip(outputs, storage_ids):

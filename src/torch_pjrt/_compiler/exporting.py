@@ -23,7 +23,7 @@ def _bare_op() -> Context:
 
 
 def stablehlo(*tensors: torch.Tensor) -> str:
-    """The pending work that these tensors depend on, as StableHLO text. Nothing is run."""
+    """Return the pending work that these tensors depend on, as StableHLO text. Nothing is run."""
     devices = {tensor.device if isinstance(tensor, torch.Tensor) else type(tensor).__name__ for tensor in tensors}
     if len(devices) != 1 or not getattr(tensors[0], "is_xla", False):
         raise ValueError(f"stablehlo takes tensors on one xla device, but got {sorted(map(str, devices))}.")
@@ -79,7 +79,7 @@ def export(module: torch.nn.Module, args: Sequence[Any]) -> jax.export.Exported:
 
 
 def _plain(value: Any) -> Any:
-    """In the containers that JAX can store."""
+    """Return the value in containers that JAX can store."""
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

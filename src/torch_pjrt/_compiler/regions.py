@@ -45,7 +45,7 @@ def set_custom_compile_options(options: Mapping[str, Setting]) -> None:
 
 
 def get_custom_compile_options() -> dict[str, Setting]:
-    """The options in force: the innermost region's that has any, or else the process-wide ones."""
+    """Return the options in force: the innermost region's that has any, or else the process-wide ones."""
     return dict(_in_force().given)
 
 

@@ -37,7 +37,7 @@ def _route_by_device(
 
 
 def _check_options(original: Callable[..., None], wrapper: Any, backend: Any, *args: Any, **kwargs: Any) -> None:
-    """So that a bad option raises ValueError where it is given, not from inside Dynamo at the first call."""
+    """Have a bad option raise ValueError where it is given, and not from inside Dynamo at the first call."""
     original(wrapper, backend, *args, **kwargs)
     if backend == "pjrt" and "options" in wrapper.kwargs:
         from torch_pjrt._compiler import regions

@@ -79,7 +79,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def _on_xla_by_default(original: Any) -> Any:
-    """A stand-in for `torch.Stream` or `torch.Event`, which ask C++ what no device, or a bare index, means."""
+    """Return a stand-in for `torch.Stream` or `torch.Event`, which ask C++ what no device, or a bare index, means."""
 
     class StandIn(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:

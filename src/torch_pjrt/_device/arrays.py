@@ -16,7 +16,7 @@ from torch_pjrt._shim import native
 
 
 def to_array(tensor: torch.Tensor, reason: str) -> jax.Array:
-    """The tensor's value now. Later writes to the tensor go to another buffer."""
+    """Return the tensor's value now. Later writes to the tensor go to another buffer."""
     tensor, dtype = tensor.detach(), dtypes.to_numpy(tensor.dtype)
     sharding = client.sharding_of(tensor.device.index)
     if tensor.numel() == 0:
@@ -34,7 +34,7 @@ def to_array(tensor: torch.Tensor, reason: str) -> jax.Array:
 
 
 def from_array(array: jax.Array, index: int) -> torch.Tensor:
-    """A tensor on xla:`index`, where `array` already is. The array is never donated."""
+    """Return a tensor on xla:`index`, where `array` already is. The array is never donated."""
     tensor = torch.empty(array.shape, dtype=dtypes.to_torch(array.dtype), device=torch.device("xla", index))
     if array.size:
         recorder.assign(native.locate(tensor)[0], index, value_with(array, is_shared=True))
@@ -68,7 +68,7 @@ class Promised:
             )
 
     def take(self) -> Any:
-        """The array, or the Failure that spoiled it."""
+        """Return the array, or the Failure that spoiled it."""
         value = self._value
         with self._queue.state.lock:
             if self._may_fail or value.array is None:
@@ -91,7 +91,7 @@ def dlpack_device(tensor: torch.Tensor) -> Any:
 
 
 def export_dlpack(tensor: torch.Tensor, *, copy: bool | None = None, stream: Any = None, **options: Any) -> Any:
-    """A snapshot: XLA's buffers must not change, and a consumer may write to what it gets."""
+    """Return a snapshot: XLA's buffers must not change, and a consumer may write to what it gets."""
     if tensor.requires_grad:
         raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
     if copy is False:

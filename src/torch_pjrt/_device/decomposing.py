@@ -26,7 +26,7 @@ _in_progress: set[Hashable] = set()
 
 
 def has_decomposition(operator: Operator) -> bool:
-    """Those that make views or change shapes cannot be captured."""
+    """Return whether the op has one that can be captured. One that makes views or changes shapes cannot be."""
     is_plain = not operator.returns_view and torch.Tag.inplace_view not in operator.overload.tags
     return is_plain and operator.overload in internals.decomposition_table
 
@@ -98,7 +98,7 @@ def _capture(operator: Operator, arguments: Any, device: int) -> capture.Segment
 
 
 def _results(operator: Operator, arguments: Sequence[Any]) -> list[Any]:
-    """The tensors that it wrote, and then its new ones."""
+    """Return the tensors that it wrote, and then its new ones."""
     args, kwargs = operator.keywords(arguments)
     returned = internals.decomposition_table[operator.overload](*args, **kwargs)
     if returned is NotImplemented:

@@ -94,7 +94,7 @@ def has_good_indices(operator: Operator, arguments: Sequence[Any]) -> bool:
 
 
 def _route_late(name: str, overload: str) -> native.Route | None:
-    """For an ATen op with no lowering, such as one that a later torch adds: torch's decomposition, if any."""
+    """Return a route to torch's decomposition, if there is one, for an ATen op that has no lowering."""
     operator = Operator(internals.get_schema(name, overload))
     for form in filter(None, [operator.functional, operator]):
         if decomposing.has_decomposition(form):
@@ -114,7 +114,10 @@ def _route_for(operator: Operator) -> Route | None:
 
 
 def resolve(route_id: int, key: bytes, arguments: list[Any]) -> object:
-    """The shim's slow path. Returns the plan to record the call by, or a list of the results of having served it."""
+    """Return the plan to record the call by, or a list of the results of having served it.
+
+    This is the shim's slow path.
+    """
     route = _routes[route_id]
     if route.handler is not None:
         result = route.handler(*arguments)

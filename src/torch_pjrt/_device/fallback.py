@@ -67,7 +67,7 @@ def _written(operator: Operator) -> list[int]:
 
 
 def _host_copy(tensor: torch.Tensor, reason: str) -> torch.Tensor:
-    """With the same strides, even overlapping ones, as the CPU's checks and result layouts depend on them."""
+    """Copy a tensor with its strides, even overlapping ones, as the CPU's checks and result layouts depend on them."""
     view = transfer.host_view(tensor, reason)
     span = view.as_strided((views.extent(tuple(view.shape), view.stride()),), (1,)).clone()
     return span.as_strided(view.shape, view.stride())

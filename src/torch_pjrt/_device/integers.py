@@ -90,7 +90,7 @@ def _may_be_mirrored(plan: OpPlan, results: Sequence[View]) -> bool:
 
 
 def _follows(rule: int, operator: Operator, named: dict[str, Any], results: Sequence[View]) -> bool:
-    """Whether this call of the op is one that its rule describes."""
+    """Return whether this call of the op is one that its rule describes."""
     if operator.base in ("max", "min"):
         return len(results) == 2
     if operator.outs and rule not in (POSITIONS, DRAWS):  # it may have computed in a narrower dtype

@@ -158,12 +158,12 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
 
 
 def memory_allocated(device: _Device = None) -> int:
-    """The bytes in live tensors, whether they are computed yet or not."""
+    """Return the bytes in live tensors, whether they are computed yet or not."""
     return native.usage(_index(device))[0]
 
 
 def max_memory_allocated(device: _Device = None) -> int:
-    """The peak of `memory_allocated`, with the temporary buffers of a running program added."""
+    """Return the peak of `memory_allocated`, with the temporary buffers of a running program added."""
     return native.usage(_index(device))[1]
 
 

@@ -112,7 +112,7 @@ class _Updates:
         self._snapshots = weakref.WeakKeyDictionary[torch.optim.Optimizer, deque[_Snapshot]]()
 
     def resume(self, optimizer: torch.optim.Optimizer) -> None:
-        """At a step's start, and again after each call of its closure."""
+        """Call this at a step's start, and again after each call of its closure."""
         snapshots = self._snapshots.setdefault(optimizer, deque())
         previous = snapshots[-1] if snapshots else None
         while snapshots and self._is_safe(snapshots[0]):
@@ -154,7 +154,7 @@ class _Updates:
         native.intercept(dispatch.route_id("zero_") if makes_state else -1)
 
     def _is_safe(self, snapshot: _Snapshot) -> bool:
-        """Whether its update, and all before that, is known to have passed."""
+        """Return whether its update, and all before that, is known to have passed."""
         for device, end in snapshot.end.items():
             queue = self._me.queues[device]
             jobs = [*(flight.job for flight in list(queue.flights)[:1]), *list(queue.jobs)[:1]]

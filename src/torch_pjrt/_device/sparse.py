@@ -70,7 +70,7 @@ def _to_copy(x: Tensor, *, dtype: Any = None, layout: Any = None, device: Any = 
 
 
 def _sorted_runs(sparse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The indices in order; for each, the number of its run of equal ones; and each run's sum, followed by zeros."""
+    """Return the sorted indices, the number of each one's run of equal ones, and the runs' sums, padded with zeros."""
     keys = sparse._indices().new_zeros(sparse._nnz())
     for size, row in zip(sparse.shape, sparse._indices()):
         keys = keys * size + row

@@ -98,7 +98,7 @@ def _only_at(root: int, bits: Array) -> Array:
 
 
 def broadcast(x: Array, root: int) -> Array:
-    """A sum of the root's bits and zeros, as a sum of numbers would turn -0.0 into 0.0."""
+    """Sum the root's bits and zeros, as a sum of numbers would turn -0.0 into 0.0."""
     return _as_bits(lambda bits: lax.psum(_only_at(root, bits), AXIS), x)
 
 
@@ -113,7 +113,7 @@ def result_size(collective: Collective, size: int, ranks: int) -> int:
 
 
 def on_host(collective: Collective, option: Any, rows: np.ndarray, rank: int) -> np.ndarray:
-    """The same result, from a row for each rank."""
+    """Return the collective's result, from a row for each rank."""
     if collective in (reduce_scatter, scatter, all_to_all):
         rows = np.split(rows, len(rows), axis=1)[rank]
     if collective in (all_gather, all_to_all):

@@ -8,7 +8,7 @@ HOST = "127.0.0.1"
 
 
 def open_store() -> dist.TCPStore:
-    """On a free port. Left to itself, torch would listen on every interface."""
+    """Open a store on a free port of this host alone. Left to itself, torch would listen on every interface."""
     listener = socket.create_server((HOST, 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(
@@ -17,7 +17,7 @@ def open_store() -> dist.TCPStore:
 
 
 def variables(rank: int, size: int) -> dict[str, str]:
-    """What torchrun would tell this rank of its place."""
+    """Return what torchrun would tell this rank of its place."""
     return {
         "MASTER_ADDR": HOST,
         **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),

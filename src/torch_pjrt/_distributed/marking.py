@@ -63,7 +63,7 @@ def shard_module(model: M, mesh: Mesh, rules: Mapping[str, Sequence[Axes]] | Non
 
 @hidden_from_dynamo
 def from_local(local: torch.Tensor, mesh: Mesh, spec: Sequence[Axes]) -> torch.Tensor:
-    """A tensor on `mesh` of which each process gives the part that its own devices hold.
+    """Return a tensor on `mesh` of which each process gives the part that its own devices hold.
 
     Processes whose devices hold the same part have to give the same values.
     """
@@ -102,7 +102,7 @@ def _checked(tensor: torch.Tensor, mesh: Mesh, spec: Sequence[Axes], subject: st
 
 
 def _as_whole(tensor: torch.Tensor, spec: Sequence[Axes]) -> tuple[torch.Tensor, Sequence[Axes]] | None:
-    """A sharding belongs to a storage. For a slice, its base and the spec that splits the slice as was asked."""
+    """Return a slice's base, and the spec that splits the slice as was asked. A sharding belongs to a storage."""
     if sharding.view_of(tensor).is_whole:
         return tensor, spec
     base = tensor._base

@@ -44,7 +44,7 @@ class Mesh:
 
 
 def device_count() -> int:
-    """The number of devices in all processes together."""
+    """Return the number of devices in all processes together."""
     module.device_count()  # starts the device
     return jax.device_count()
 
@@ -66,7 +66,7 @@ def names_in(axes: Axes) -> tuple[str, ...]:
 
 
 def parts(mesh: Mesh, axes: Axes) -> int:
-    """Into how many parts these axes split a dimension."""
+    """Return the number of parts that these axes split a dimension into."""
     return math.prod(mesh._mesh.shape[name] for name in names_in(axes))
 
 

@@ -51,7 +51,7 @@ _sending = defaultdict[int, threading.Lock](threading.Lock)
 
 
 def send(process: int, label: str, contents: str, array: np.ndarray | None) -> None:
-    """Returns once the data has left. The receiver need not have asked for it."""
+    """Return once the data has left. The receiver need not have asked for it."""
     data = None if array is None else np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     if process == jax.process_index():
         return _sort(Message(process, label, contents, None if data is None else data.copy()))

@@ -22,7 +22,7 @@ from torch_pjrt._shim import native
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    """Of its array in a transfer, which needs an axis for the ranks to lie along."""
+    """Return the shape of the tensor's array in a transfer, which needs an axis for the ranks to lie along."""
     return tuple(tensor.shape) or (1,)
 
 
@@ -43,7 +43,7 @@ class Source:
             self._held = np.empty(self.shape, self.dtype) if on_host is None else shards.to_numpy(on_host)
 
     def take(self) -> np.ndarray | jax.Array | Failure:
-        """Once, and on any thread."""
+        """Return the values. Call this once, on any thread."""
         held, self._held = self._held, None
         array: Any = held.take() if isinstance(held, arrays.Promised) else held
         if isinstance(array, Failure) or array.shape == self.shape:
@@ -71,7 +71,7 @@ class Targets:
         return value
 
     def fill(self, results: Sequence[Any]) -> None:
-        """With an array for each tensor that is not empty."""
+        """Fill the targets, given an array for each tensor that is not empty."""
         for place, array in zip(self._places, results, strict=True):
             if isinstance(place, Tensor):
                 with torch.inference_mode():

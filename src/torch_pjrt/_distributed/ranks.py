@@ -76,7 +76,7 @@ class Ranks:
         return work
 
     def run(self, collective: Collective, tensor: Tensor, option: Any = None) -> Tensor:
-        """The flat result, on the device of `tensor`."""
+        """Return the flat result, on the device of `tensor`."""
         result = tensor.new_empty(collectives.result_size(collective, tensor.numel(), len(self._processes)))
         self.start(collective, tensor, option, [result]).wait()
         return result
@@ -167,7 +167,7 @@ class Ranks:
         return work
 
     def receive(self, tensor: Tensor, rank: int | None, tag: int) -> Work:
-        """From any rank, if none is given."""
+        """Receive into `tensor` from a rank, or from any if none is given."""
         others = [process for process in self._processes if process != jax.process_index()]
         senders = others if rank is None else [self._process_of(rank)]
         if recorder.is_capturing():
@@ -193,7 +193,7 @@ class Ranks:
 
 
 def _copied(tensor: Tensor, outputs: Sequence[Tensor]) -> Work:
-    """All that a collective does in a group of one."""
+    """Do all that a collective does in a group of one."""
     if not (len(outputs) == 1 and outputs[0] is tensor):
         for output, part in zip(outputs, tensor.reshape(-1).split([output.numel() for output in outputs])):
             output.data.copy_(part.view(output.shape).clone())

@@ -35,12 +35,12 @@ class Box(NamedTuple):
 
 
 def local_boxes(where: Sharding, shape: tuple[int, ...]) -> dict[Any, Box]:
-    """By device, for this process's."""
+    """Return the box of each of this process's devices."""
     return {device: Box.of(index, shape) for device, index in where.addressable_devices_indices_map(shape).items()}
 
 
 def peek(tensor: torch.Tensor, reason: str, in_order: bool = False) -> tuple[jax.Array, tuple[int, ...]]:
-    """The array of a tensor that is not empty, and which of its axes each of the tensor's dimensions is.
+    """Return the array of a tensor that is not empty, and which of its axes each of the tensor's dimensions is.
 
     With `in_order`, they are in the same order. Hold the device's lock while you use the array:
     the next program may be given its buffer.
@@ -57,7 +57,7 @@ def peek(tensor: torch.Tensor, reason: str, in_order: bool = False) -> tuple[jax
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """For any dtype that XLA has, which `Tensor.numpy` is not."""
+    """Convert a tensor of any dtype that XLA has. `Tensor.numpy` refuses some."""
     as_bytes = tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
     return as_bytes.numpy().view(dtypes.to_numpy(tensor.dtype)).reshape(tensor.shape)
 
@@ -95,7 +95,7 @@ class Layout:
 
 @hidden_from_dynamo
 def layout(tensor: torch.Tensor) -> Layout:
-    """How `tensor` lies on the devices. It runs the pending work, as XLA lays out what was not marked."""
+    """Return how `tensor` lies on the devices. It runs the pending work, as XLA lays out what was not marked."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"layout: expected a tensor, got {type(tensor).__name__}")
     if not tensor.is_xla:

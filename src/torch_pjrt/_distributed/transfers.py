@@ -62,7 +62,10 @@ class Work(dist.Work):
         return self._copies[-1][1]
 
     def record_copies(self) -> None:
-        """Into the tensors that are only part of their storage. The next cut then has to wait for the transfer."""
+        """Record the copies into tensors that are only part of their storage.
+
+        The next cut then waits for the transfer.
+        """
         while self._copies:
             tensor, whole = self._copies.pop(0)
             tensor.data.copy_(whole)  # as with other backends, autograd does not see the write
@@ -161,7 +164,7 @@ class Worker:
 
 
 def finish_at_exit() -> None:
-    """Before the device and the cluster shut down, whose handlers were registered earlier."""
+    """Have transfers end before the device and the cluster shut down, whose handlers were registered earlier."""
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
 

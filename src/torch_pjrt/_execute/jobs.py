@@ -50,7 +50,7 @@ class Padding:
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """It counts as a reader of its inputs until it is launched, split or given up."""
+    """A job counts as a reader of its inputs until it is launched, split or given up."""
 
     cut: Cut
     graph: Graph

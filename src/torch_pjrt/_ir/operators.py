@@ -108,6 +108,6 @@ def forms_of(qualified_base: str) -> list[Operator]:
 
 
 def find(name: str) -> Operator | None:
-    """The op called "add.Tensor" or "aten::add.Tensor", if this torch has it."""
+    """Return the op called "add.Tensor" or "aten::add.Tensor", if this torch has it."""
     name = name if "::" in name else f"aten::{name}"
     return next((form for form in forms_of(name.partition(".")[0]) if form.name == name), None)

@@ -90,7 +90,7 @@ def keep_as_it_is(nbytes: int) -> Plan:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Constraint(Plan):
-    """It leaves a storage's bytes as they are, and gives its array this type."""
+    """A constraint leaves a storage's bytes as they are, and gives its array this type."""
 
     type: ArrayType
 

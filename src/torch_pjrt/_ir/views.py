@@ -33,7 +33,7 @@ class View:
 
     @classmethod
     def fresh(cls, sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> "View":
-        """The view that `torch.empty_strided` gives."""
+        """Return the view that `torch.empty_strided` gives."""
         return _shared(sizes, strides, dtype, extent(sizes, strides) * dtype.itemsize, False, False)
 
     @classmethod
@@ -116,13 +116,13 @@ class View:
         return small, self.moving if self.numel else (), self.reach, self.has_offset, self.dtype, self.conj, self.neg
 
     def box(self, numbers: Sequence[Any]) -> tuple[Any, Any, Any]:
-        """The dimensions, sizes and steps of its slice, from anything that stands for its `numbers`."""
+        """Return the dimensions, sizes and steps of its slice, from anything that stands for its `numbers`."""
         start, count = len(self.sizes), len(self.moving) + 1
         steps = numbers[start + count :]
         return numbers[start : start + count], (*(numbers[dim] for dim in self.moving), steps[-1]), steps
 
     def storage_shape(self, numbers: Sequence[Any]) -> Sequence[Any]:
-        """The shape in which it sees its storage."""
+        """Return the shape in which it sees its storage."""
         if self.reach == WHOLE:
             return [numbers[dim] for dim in self.moving]
         return self.box(numbers)[0] if self.reach == BOXED else [numbers[len(self.sizes)]]
@@ -140,12 +140,12 @@ def fits_in_box(dims: Sequence[int], sizes: Sequence[int], steps: Sequence[int],
 
 
 def extent(sizes: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """How many elements lie between a view's first and its last, both included."""
+    """Return how many elements lie between a view's first and its last, both included."""
     return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
 
 
 def dense_tail(steps: Steps) -> int:
-    """How many of the innermost dimensions together form one unbroken run."""
+    """Return how many of the innermost dimensions together form one unbroken run."""
     run = 1
     for count, (size, stride) in enumerate(reversed(steps)):
         if stride != run:

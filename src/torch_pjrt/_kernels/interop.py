@@ -13,7 +13,7 @@ from torch_pjrt._shim import native
 
 @hidden_from_dynamo
 def to_jax(tensors: Any) -> Any:
-    """An xla tensor's present value as a JAX array, or a pytree of them. Later writes to the tensor do not show.
+    """Return an xla tensor's present value as a JAX array, or a pytree of them. Later writes to the tensor do not show.
 
     A contiguous tensor that fills its storage is not copied. No gradient passes.
     """
@@ -23,7 +23,10 @@ def to_jax(tensors: Any) -> Any:
 
 @hidden_from_dynamo
 def from_jax(values: Any) -> Any:
-    """A JAX array as an xla tensor, or a pytree of them, without a copy. Writes to the tensor leave the array alone."""
+    """Return a JAX array as an xla tensor, or a pytree of them, without a copy.
+
+    Writes to the tensor leave the array alone.
+    """
     return jax.tree.map(_to_tensor, values)
 
 

@@ -58,7 +58,7 @@ class _Static:
 def trace(
     fn: Callable[..., Any], args: Any, kwargs: Any, name: str | None = None, x64: bool = False
 ) -> tuple[Traced, list[torch.Tensor]]:
-    """The function for this call's signature, and the tensors that it takes."""
+    """Return the function for this call's signature, and the tensors that it takes."""
     if not callable(fn):
         raise TypeError(f"call_jax takes a function first, but got {type(fn).__name__}.")
     leaves, structure = jax.tree.flatten((args, kwargs))

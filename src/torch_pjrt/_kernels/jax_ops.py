@@ -71,7 +71,7 @@ class _Definition:
         return tuple(grad if _holds_arrays(value) else None for grad, value in zip(gradients, inputs))
 
     def _backward(self, grad: Any, /, *inputs: Any, **options: Any) -> list[Any]:
-        """The user's function, with one gradient for each argument."""
+        """Return the user's function, with one gradient for each argument."""
         assert self.backward is not None
         returned = self.backward(grad, *inputs, **options)
         gradients = list(returned) if isinstance(returned, tuple) else [returned]
@@ -113,7 +113,7 @@ def _schema_of(function: Function) -> str:
 
 
 def _in_torch(annotation: Any) -> Any:
-    """The annotation with tensors in place of arrays."""
+    """Return the annotation with tensors in place of arrays."""
     if annotation is jax.Array or annotation == jax.typing.ArrayLike:
         return torch.Tensor
     origin, parts = typing.get_origin(annotation), tuple(map(_in_torch, typing.get_args(annotation)))

@@ -140,7 +140,7 @@ def reorder_graphs_from_user_function(
 
 
 def get_dsl_operations(dsl_name: str) -> list[str]:
-    """The ops that have an override in this DSL, active or not, in sorted order."""
+    """Return the ops that have an override in this DSL, active or not, in sorted order."""
     with _lock:
         return sorted({node.op_symbol for nodes in _lists.values() for node in nodes if node.dsl_name == dsl_name})
 

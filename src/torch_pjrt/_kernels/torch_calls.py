@@ -94,7 +94,7 @@ _programs = Cache[Any, _Program](MOST_FUNCTIONS)  # equal captures share a funct
 
 
 def _capture(function: Flat, arrays: Sequence[Array]) -> tuple[_Program, list[Any]]:
-    """The program, and the values of the outside tensors that it reads."""
+    """Return the program, and the values of the outside tensors that it reads."""
     device = torch.device("xla", native.checked_index(-1))
     with native.Lock(), jax.core.eval_context(), torch.inference_mode(False), torch.enable_grad():
         if not recorder.is_capturing():
@@ -195,7 +195,7 @@ def _is_inexact(array: Any) -> bool:
 
 
 def _pull_back(function: Flat, varied: list[int], heads: list[int], *tensors: torch.Tensor) -> list[torch.Tensor]:
-    """Takes the function's arguments and the gradients of its results `heads`. Gives those of the `varied` ones."""
+    """Return the gradients of the `varied` arguments, given all arguments and the gradients of the results `heads`."""
     is_nested = any(tensor.requires_grad for tensor in tensors)
     count = len(tensors) - len(heads)
     sources = [tensors[place].requires_grad_() for place in varied]

@@ -46,11 +46,11 @@ class Traced:
         _by_token[self.token] = self
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """The flat results, with JAX's derivative as their gradient."""
+        """Return the flat results, with JAX's derivative as their gradient."""
         return _Differentiable.apply(self, *tensors)
 
     def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The flat results, for real tensors and below autograd. CPU tensors visit the device."""
+        """Return the flat results, for real tensors and below autograd. CPU tensors visit the device."""
         home = _device_for(tensors, self.name)
         device = home if home.type == "xla" else torch.device("xla", native.checked_index(-1))
         results = self._node([tensor.to(device) for tensor in tensors] or [torch.empty(0, device=device)])
@@ -61,7 +61,7 @@ class Traced:
         return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in self.layouts]
 
     def gradients(self, tensors: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
-        """For each of `tensors`, given a gradient for each flat result."""
+        """Return a gradient for each of `tensors`, given one for each flat result."""
         given = [grad for grad, result in zip(grads, self.results) if dtypes.is_inexact(result.dtype)]
         found = iter(self._pullback([*tensors, *given]))
         return [next(found).to(t.device) if dtypes.is_inexact(s.dtype) else None for t, s in zip(tensors, self.specs)]

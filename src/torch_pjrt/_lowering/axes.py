@@ -8,7 +8,7 @@ from jax import Array, lax
 
 
 def axes_of(x: Array, dims: int | Sequence[int] | None) -> tuple[int, ...]:
-    """The axes that a reduction names. None and [] mean all, and a 0-d tensor accepts 0 and -1."""
+    """Return the axes that a reduction names. None and [] mean all, and a 0-d tensor accepts 0 and -1."""
     if x.ndim == 0 or dims is None or dims == []:
         return tuple(range(x.ndim))
     return tuple(sorted(dim % x.ndim for dim in ([dims] if isinstance(dims, int) else dims)))
@@ -21,16 +21,16 @@ def along(x: Array, dim: int) -> tuple[Array, int]:
 
 
 def positions(shape: Sequence[int]) -> list[Array]:
-    """Each element's index along each dimension, shaped to broadcast. `jnp.indices` needs fixed sizes."""
+    """Return each element's index along each dimension, shaped to broadcast. `jnp.indices` needs fixed sizes."""
     lone = [[size if other == dim else 1 for other in range(len(shape))] for dim, size in enumerate(shape)]
     return [lax.broadcasted_iota(np.int32, each, dim) for dim, each in enumerate(lone)]
 
 
 def per_channel(values: Array, ndim: int) -> Array:
-    """One value for each channel, shaped to broadcast against (N, C, ...)."""
+    """Return one value for each channel, shaped to broadcast against (N, C, ...)."""
     return values.reshape(-1, *[1] * (ndim - 2))
 
 
 def repeated(values: Sequence[int], count: int) -> list[int]:
-    """A stride or a padding, of which torch accepts one number for all dimensions."""
+    """Return a stride or a padding, of which torch accepts one number for all dimensions."""
     return list(values) * count if len(values) == 1 else list(values)

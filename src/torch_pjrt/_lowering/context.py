@@ -53,7 +53,7 @@ class Context:
         return self.results[0].dtype
 
     def key(self) -> Array:
-        """The JAX random key of this call. It depends on the generator's seed and offset alone."""
+        """Return the JAX random key of this call. It depends on the generator's seed and offset alone."""
         assert self.stream is not None
         seed, offset = (lax.bitcast_convert_type(number, np.uint32) for number in self.stream)
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")

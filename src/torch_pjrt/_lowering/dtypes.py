@@ -53,12 +53,12 @@ def is_inexact(dtype: np.dtype) -> bool:
 
 
 def opmath(dtype: np.dtype) -> np.dtype:
-    """The dtype that torch computes in for results of `dtype`."""
+    """Return the dtype that torch computes in for results of `dtype`."""
     return FLOAT32 if is_floating(dtype) and dtype.itemsize < 4 else dtype
 
 
 def convert(x: Any, dtype: np.dtype) -> Array:
-    """As `Tensor.to(dtype)`."""
+    """Convert as `Tensor.to(dtype)` does."""
     if isinstance(x, float | complex) and is_inexact(dtype) and dtype not in SINGLE:
         with np.errstate(over="ignore"):  # rounded here, so that the program holds no double
             x = SINGLE[of_number(x)].type(x)
@@ -84,7 +84,7 @@ def convert(x: Any, dtype: np.dtype) -> Array:
 
 
 def widen(x: Any, dtype: np.dtype | None = None) -> Array:
-    """An operand of an op that works in `dtype` (by default its own), ready for the arithmetic.
+    """Return an operand of an op that works in `dtype` (by default its own), ready for the arithmetic.
 
     As in torch, a scalar is not rounded to half precision first.
     """

@@ -9,7 +9,7 @@ Number = float | Array
 
 
 def by_value(number: Number, special: Mapping[float, Callable[[], Array]], general: Callable[[], Array]) -> Array:
-    """The result of the special form for this number, or else of the general one. Only one is computed."""
+    """Return the result of the special form for this number, or else of the general one. Only one is computed."""
     if not isinstance(number, Array):
         return special.get(number, general)()
     matches = jnp.stack([*(number == value for value in special), True])

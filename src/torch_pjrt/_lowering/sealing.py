@@ -45,5 +45,5 @@ sealed_p, rounded_p = _identity("sealed"), _identity("rounded")
 
 
 def left_out(_context: Any, x: Any) -> list[Any]:
-    """The lowering of `sealed_p` for a program that is compiled without the simplifier."""
+    """Lower `sealed_p` for a program that is compiled without the simplifier."""
     return [x]

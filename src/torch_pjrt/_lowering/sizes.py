@@ -28,12 +28,12 @@ def varies(*sizes: Any) -> bool:
 
 
 def bound(size: Any) -> int:
-    """The most that it can be. Use it to choose between forms that give the same result."""
+    """Return the most that a size can be. Use it to choose between forms that give the same result."""
     return upper_bound.get()(size) if varies(size) else size
 
 
 def to_bounds(x: Array, fill: Any = 0) -> Array:
-    """In the shape of its bounds, for a kernel that needs fixed sizes. `jnp.asarray(size)` gives it a true size.
+    """Return the array at its bounds, for a kernel that needs fixed sizes. `jnp.asarray(size)` gives it a true size.
 
     With a `fill` of None, the padding may hold anything.
     """
@@ -41,5 +41,5 @@ def to_bounds(x: Array, fill: Any = 0) -> Array:
 
 
 def from_bounds(x: Array, shape: Sequence[Any]) -> Array:
-    """The leading part of each axis. It also restates a size as another expression of the same value."""
+    """Return the leading part of each axis. It also restates a size as another expression of the same value."""
     return x if x.shape == tuple(shape) else from_bounds_p.bind(x, shape=tuple(shape))

@@ -31,7 +31,7 @@ def read(view: View, storage: Array | None, offset: Offset = 0) -> Array:
 
 
 def write(view: View, storage: Array | None, value: Array, offset: Offset = 0, is_zeros: bool = False) -> Array | None:
-    """The storage's new array. It keeps the old one's shape, so that XLA can reuse the buffer.
+    """Return the storage's new array. It keeps the old one's shape, so that XLA can reuse the buffer.
 
     `is_zeros` says that the storage has nothing else, as when the gradient of a slice is made.
     """
@@ -57,7 +57,7 @@ def flip_signs(view: View, value: Array) -> Array:
 
 
 def reinterpret(storage: Array, dtype: np.dtype) -> Array:
-    """The same bytes as elements of `dtype`."""
+    """Return the same bytes as elements of `dtype`."""
     if storage.dtype == dtype:
         return storage
     if storage.dtype.kind == "c":
@@ -108,13 +108,13 @@ def _as_box(length: int, steps: Steps, offset: int) -> _Box | None:
 
 
 def _window(steps: Steps) -> tuple[int, int]:
-    """The view's extent, and that rounded up to whole rows of its outermost dimension."""
+    """Return the view's extent, and that rounded up to whole rows of its outermost dimension."""
     span = 1 + sum((size - 1) * stride for size, stride in steps)
     return span, max(span, math.prod(steps[0])) if steps else span
 
 
 def _runs(steps: Steps, offset: Offset) -> tuple[Array, int]:
-    """Where each unbroken run of the view starts, and how long the runs are."""
+    """Return where each unbroken run of the view starts, and how long the runs are."""
     outer = len(steps) - dense_tail(steps)
     starts = jnp.asarray(offset, np.int64)
     for size, stride in steps[:outer]:

@@ -156,5 +156,5 @@ def _foretold(example: _Example, likeness: Likeness) -> tuple[Effects, bool] | N
 
 
 def _runs(sizes: Sequence[int], moving: Sequence[int]) -> Iterable[int]:
-    """The elements that the innermost dimensions span: none of them, one, two and so on."""
+    """Return the elements that the innermost dimensions span: none of them, one, two and so on."""
     return itertools.accumulate([sizes[dim] for dim in reversed(moving)], operator.mul, initial=1)

@@ -30,7 +30,7 @@ class Effects(NamedTuple):
 
 
 def device_of(arguments: Sequence[Any]) -> int:
-    """The index of the xla device that a call is for."""
+    """Return the index of the xla device that a call is for."""
     devices = [t.device for t in tensors_in(arguments)] + [a for a in arguments if isinstance(a, torch.device)]
     index = next((device.index for device in devices if device.type == "xla"), None)
     return native.checked_index(-1 if index is None else index)
@@ -77,7 +77,7 @@ class Call:
 
 
 def number_types(call: Call, lowering: Lowering, results: Sequence[Spec | None]) -> Callable[[np.dtype], np.dtype]:
-    """From the dtype of one of the call's numbers, the one that the lowering gets it in.
+    """Return a function from the dtype of one of the call's numbers to the one that the lowering gets it in.
 
     Python's numbers are doubles, which TPUs emulate and most GPUs are slow at. So there the host rounds them,
     unless a tensor is a double too, or a result is of integers, which 2.0**24 + 1 must reach whole.

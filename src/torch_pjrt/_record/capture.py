@@ -103,7 +103,7 @@ def _private_tapes(has_good_indices: bool) -> Iterator[dict[int, native.Tape]]:
 
 
 def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor like this one with a blank storage of its own."""
+    """Return a tensor like this one with a blank storage of its own."""
     return torch.empty_like(tensor, memory_format=torch.preserve_format)
 
 
@@ -142,7 +142,10 @@ def capture(
 
 
 def pending_work(tensors: Sequence[torch.Tensor]) -> Segment:
-    """What this thread's tape would compute for these tensors. Hold the device's lock for as long as you use it."""
+    """Return what this thread's tape would compute for these tensors.
+
+    Hold the device's lock for as long as you use it.
+    """
     device = tensors[0].device.index
     tape = recorder.tape_for(device)
     recording = tape.snapshot()

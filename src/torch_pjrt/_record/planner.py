@@ -39,7 +39,7 @@ class NeedsResize(Exception):
 
 
 def runtime_positions(operator: Operator, lowering: Lowering) -> frozenset[int]:
-    """The arguments whose numbers are passed to the program when it runs. A form keeps its op's positions."""
+    """Return the arguments whose numbers are passed to the program when it runs. A form keeps its op's positions."""
     named = {*lowering.runtime, *lowering.constant}
     every_scalar = "*" in named
     return frozenset(
@@ -108,7 +108,7 @@ def _effects_of(call: Call, lowering: Lowering, functional: Operator | None) -> 
 
 
 def plan_function(call: Call, lowering: Lowering, views: Sequence[View]) -> Plan:
-    """For an op that writes nothing and returns one list of tensors, whose layouts the caller knows."""
+    """Plan an op that writes nothing and returns one list of tensors, whose layouts the caller knows."""
     return _intern(call, lowering, Effects((), (tuple(views),), tuple(map(_spec, views)), None))
 
 
@@ -204,7 +204,7 @@ def _fresh_views(returned: Any) -> View | tuple[Any, ...] | None:
 
 
 def dense_like(tensor: torch.Tensor) -> View:
-    """A new tensor's view, with this one's strides unless they overlap or leave gaps."""
+    """Return a new tensor's view, with this one's strides unless they overlap or leave gaps."""
     view = View.fresh(tuple(tensor.shape), tensor.stride(), tensor.dtype)
     if view.numel and (not view.is_whole or view.extent != view.numel):
         return View.fresh(view.sizes, torch.empty_like(tensor, device="meta").stride(), view.dtype)

@@ -223,7 +223,7 @@ def automatic_cut(reason: str) -> None:
 
 
 def before_backward() -> None:
-    """On the CPU, an error in the forward pass leaves every gradient as it was."""
+    """Raise a pending error first: on the CPU, an error in the forward pass leaves every gradient as it was."""
     raise_due("backward() must not begin after an error")
     recorder = current()
     if recorder.rules.automatic_cuts and not recorder.captures:

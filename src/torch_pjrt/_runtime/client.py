@@ -47,7 +47,7 @@ def device_memory() -> int:
 
 
 def total_memory() -> int:
-    """The bytes that one tensor can take, if it is sharded over every device."""
+    """Return the bytes that one tensor can take, if it is sharded over every device."""
     return device_memory() * (jax.process_count() if platform().is_host else jax.device_count())
 
 
@@ -78,7 +78,7 @@ def put(array: np.ndarray | jax.Array, sharding: Sharding) -> jax.Array:
 
 
 def to_host(array: np.ndarray | jax.Array) -> np.ndarray:
-    """All of the array. If some of it lies in other processes, they have to ask for it too."""
+    """Return all of the array. If some of it lies in other processes, they have to ask for it too."""
     if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
         holders = devices_of(array.sharding)
         peers.require_agreement(holders, "read a tensor that is split between them", array.aval)
@@ -93,7 +93,7 @@ def to_host(array: np.ndarray | jax.Array) -> np.ndarray:
 
 
 def devices_of(sharding: Any) -> tuple[Any, ...]:
-    """In the order in which a program's partitions get them."""
+    """Return the devices, in the order in which a program's partitions get them."""
     return internals.device_assignment(sharding)
 
 

@@ -31,14 +31,14 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def takes(overrides: Mapping[str, Any], devices: Sequence[Any]) -> bool:
-    """Whether a program with these options, on these devices, is to be kept."""
+    """Return whether a program with these options, on these devices, is to be kept."""
     dumps = "xla_dump" in _flags() or any(name.startswith("xla_dump") for name in overrides)
     is_local = all(device.process_index == jax.process_index() for device in devices)
     return settings.cache_folder is not None and is_local and not dumps
 
 
 def entry_for(description: str, overrides: Mapping[str, Any], devices: Sequence[Any]) -> Path:
-    """Its name covers the description and everything else that could change what is kept."""
+    """Return a path whose name covers the description, and everything else that could change what is kept."""
     assert settings.cache_folder is not None
     versions = (torch.__version__, torch.version.git_version, jax.__version__, jaxlib.__version__, _own_source())
     jax_settings = sorted((name, repr(value)) for name, value in jax.config.values.items())
@@ -49,7 +49,7 @@ def entry_for(description: str, overrides: Mapping[str, Any], devices: Sequence[
 
 
 def read(entry: Path) -> Any:
-    """What was written there, or None."""
+    """Return what was written there, or None."""
     try:
         with entry.open("rb") as file:
             # An entry is code, so only this user may have written it.

@@ -75,7 +75,7 @@ def obtain(
 
 
 def compile_lowered(lowered: jax.stages.Lowered, where: Sharding) -> jax.stages.Compiled:
-    """For a small program of our own."""
+    """Compile a small program of our own."""
     return obtain(None, lambda: (lowered, None), lambda _: None, (), where)
 
 
@@ -84,7 +84,7 @@ def calls_python(program_text: str) -> bool:
 
 
 def _library_calls(program_text: str) -> set[str]:
-    """Those that JAX has to prepare. Our own are ready once the lowerings are loaded."""
+    """Return the custom calls that JAX has to prepare. Our own are ready once the lowerings are loaded."""
     return set(re.findall(r"custom_call @([\w.$]+)", program_text)) - client.platform().own_calls
 
 

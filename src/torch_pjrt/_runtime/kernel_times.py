@@ -50,7 +50,7 @@ def start() -> Any:
 
 
 def stop(session: Any) -> list[Run]:
-    """In the order in which they began."""
+    """Return the session's runs, in the order in which they began."""
     planes = list(session.stop_and_get_profile_data().planes)
     origin = next(value for plane in planes for name, value in plane.stats if name == "profile_start_time")
     runs: dict[Any, Run] = {}
@@ -83,7 +83,7 @@ def _kernels_in(plane: Any, origin: int) -> Iterator[tuple[Kernel, dict[str, Any
 
 
 def instructions_of(executable: jax.stages.Compiled) -> tuple[str, dict[str, Instruction]]:
-    """The module's name, and its instructions by theirs."""
+    """Return the module's name, and its instructions by theirs."""
     header, *lines = (executable.as_text() or "HloModule unknown").splitlines()
     instructions, scopes_in = {}, defaultdict[str, list[str]](list)
     computation, is_entry = "", False

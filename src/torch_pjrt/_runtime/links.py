@@ -60,7 +60,7 @@ def hang_up_all() -> None:
 
 
 def _own_address() -> tuple[socket.AddressFamily, str]:
-    """That of the interface which leads to the coordinator."""
+    """Return the address of the interface that leads to the coordinator."""
     host, _, port = str(internals.cluster_state.coordinator_address).rpartition(":")
     family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as route:

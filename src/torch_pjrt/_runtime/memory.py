@@ -20,7 +20,7 @@ _SMALLEST_REHEARSED = 1 << 20
 
 @dataclass
 class Needs:
-    """Of one run, in bytes on each device."""
+    """The memory of one run, in bytes on each device."""
 
     temporary: int = 0
     allocated: int = 0  # those, and the results that take over no input's buffer

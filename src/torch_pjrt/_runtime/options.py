@@ -81,7 +81,7 @@ def _accepted_form(name: str, value: Setting) -> Setting:
 
 
 def _forms(value: Setting) -> Iterator[Setting]:
-    """What a value may mean, for an option whose type only XLA knows."""
+    """Yield what a value may mean, for an option whose type only XLA knows."""
     if isinstance(value, str):
         if value.lower() in ("true", "false"):
             yield value.lower() == "true"

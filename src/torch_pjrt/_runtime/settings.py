@@ -14,7 +14,7 @@ def _word(variable: str, default: str) -> str:
 
 
 def _choice(variable: str, words: tuple[str, ...]) -> str:
-    """One of `words`, by default the first."""
+    """Return one of `words`, by default the first."""
     word = _word(variable, words[0])
     if word not in words:
         raise ValueError(f"{variable} must be one of {', '.join(words)}, but is {os.environ[variable]!r}.")

@@ -68,7 +68,7 @@ class _BoundedOp:
         return tuple(size for storage in self.form.storages if storage for size in storage.shape)
 
     def _outer_view(self, index: int) -> View:
-        """What the program sees of an operand or a result: unless it is plain, all of its storage's array."""
+        """Return what the program sees of an operand or a result: unless it is plain, all of its storage's array."""
         view, storage = self.views[index][0], self.form.storages[index]
         if self.is_plain[index]:
             return view

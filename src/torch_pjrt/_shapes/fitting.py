@@ -94,7 +94,7 @@ def _product(columns: Columns) -> Column:
 
 
 def _as_columns(sizes: Sequence[int], like: Columns, varying: Sequence[Column]) -> Columns | None:
-    """The last member's shape of a storage as one for all members, given another of its shapes."""
+    """Return the last member's shape of a storage as one for all members, given another of its shapes."""
     options = [[*(c for c in varying if c[-1] == size), (size,) * len(like[-1])] for size in sizes if size > 1]
     shapes = ((*shape, like[-1]) for shape in itertools.islice(itertools.product(*options), 64))
     return next((shape for shape in shapes if _product(shape) == _product(like)), None)
@@ -135,7 +135,7 @@ class Fit:
         variables: _Variables,
         members: Sequence[Member],
     ) -> dict[int, Storage]:
-        """Those whose size varies, by their first source."""
+        """Return the storages whose size varies, by their first source."""
         seen: dict[int, dict[Columns, View]] = defaultdict(dict)  # each shape ends in the bytes of an element
         for statement, own in zip(statements, columns):
             if own and isinstance(statement.plan, OpPlan):
@@ -165,7 +165,7 @@ class Fit:
         }
 
     def _origins(self, statement: Statement) -> list[int]:
-        """The storages of its operands, and then of its new tensors."""
+        """Return the storages of its operands, and then of its new tensors."""
         sources = (*statement.sources, *statement.outputs[len(statement.plan.written) :])
         return [self.example.origins.get(source, source) for source in sources]
 

@@ -46,7 +46,7 @@ def read(bounds: Bounds, view: SizedView, storage: Padded | None) -> Padded:
 
 
 def write(bounds: Bounds, view: SizedView, storage: Padded, value: Padded) -> Padded:
-    """The storage's new contents, in its layout."""
+    """Return the storage's new contents, in its layout."""
     example = view.example
     if example.numel == 0:
         return storage
@@ -63,7 +63,7 @@ def write(bounds: Bounds, view: SizedView, storage: Padded, value: Padded) -> Pa
 
 
 def as_dtype(storage: Padded, dtype: np.dtype) -> Padded:
-    """The same bytes. The last axis takes up the difference."""
+    """Return the same bytes. The last axis takes up the difference."""
     if storage.dtype == dtype:
         return storage
     *outer, last = storage.axes or [()]
@@ -76,7 +76,7 @@ def as_dtype(storage: Padded, dtype: np.dtype) -> Padded:
 
 
 def _window(bounds: Bounds, view: SizedView) -> list[tuple[Any, Any, Any]]:
-    """The start, size and step of the view in each dimension of its box."""
+    """Return the start, size and step of the view in each dimension of its box."""
     dims, sizes, steps = view.example.box(view.numbers)
     window = []
     for place, (dim, size, step) in enumerate(zip(dims, sizes, steps)):
@@ -107,7 +107,7 @@ def _write_box(bounds: Bounds, view: SizedView, x: Padded, value: Padded) -> Pad
 
 
 def _places(bounds: Bounds, view: SizedView) -> Padded:
-    """Where each element of the view is among those of the storage."""
+    """Return where each element of the view is among those of the storage."""
     axes = tuple(map(bounds.axis, view.moving_sizes))
     places = lax.full(list(map(bound_of, axes)), view.offset, INDEX)
     for dim, (axis, stride) in enumerate(zip(axes, view.numbers[len(view.sizes) + 1 :], strict=True)):

@@ -26,7 +26,7 @@ _COMPILER_ADVICE = (
 
 
 def library_path() -> Path:
-    """Where the shim for this torch, this Python, this interface to XLA and these sources is kept."""
+    """Return where the shim for this torch, this Python, this interface to XLA and these sources is kept."""
     digest = hashlib.sha256()
     for part in (torch.__version__, torch.version.git_version, sysconfig.get_config_var("EXT_SUFFIX")):
         digest.update(str(part).encode())
@@ -44,7 +44,7 @@ def _xla_headers() -> Path:
 
 
 def is_whole(library: Path) -> bool:
-    """Whether `library` ends in its own checksum. Loading a truncated library kills the process."""
+    """Return whether `library` ends in its own checksum. Loading a truncated library kills the process."""
     try:
         content = library.read_bytes()
     except OSError:

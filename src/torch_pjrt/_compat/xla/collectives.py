@@ -23,7 +23,7 @@ _BUCKET_BYTES = 64 << 20
 
 
 def _members(groups: Groups) -> tuple[int, ...]:
-    """The processes of this replica's group."""
+    """Return the processes of this replica's group."""
     if groups and sorted(member for group in groups for member in group) != list(range(world.world_size())):
         raise ValueError(f"The groups {groups} must name each of the {world.world_size()} replicas once.")
     if world.world_size() == 1:
@@ -72,7 +72,7 @@ def _buckets(tensors: Iterable[Tensor], nbytes: float) -> Iterable[list[Tensor]]
 
 @torch.no_grad()
 def _update(tensors: Iterable[Tensor], exchange: Callable[[Tensor], Tensor]) -> None:
-    """In place, with one collective for many tensors."""
+    """Update the tensors in place, with one collective for many of them."""
     for bucket in _buckets(tensors, _BUCKET_BYTES):
         flat = exchange(torch.cat([tensor.reshape(-1) for tensor in bucket]))
         for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket])):
@@ -160,7 +160,7 @@ def reduce_scatter_bucketized(
     pin_layout: bool = False,
     bucket_cap_mb: float = 160,
 ) -> list[Tensor]:
-    """As `reduce_scatter` of a list, with one collective for each bucket of tensors."""
+    """Do what `reduce_scatter` does for a list, with one collective for each bucket of tensors."""
     for name, given in {"input_list": input_list, "output": [] if output is None else output}.items():
         if not isinstance(given, list) or not all(isinstance(each, Tensor) for each in given):
             raise TypeError(f"{name} must be a list of tensors, but got {type(given).__name__}.")

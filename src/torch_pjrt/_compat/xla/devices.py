@@ -32,7 +32,7 @@ def global_device_count() -> int:
 
 
 def local_device_count() -> int:
-    """Those of all processes on this host."""
+    """Return the count of the devices of all processes on this host."""
     return device_count() * world.local_process_count()
 
 
@@ -108,7 +108,7 @@ def manual_seed(seed: int, device: _Device = None) -> None:
 
 
 def get_rng_state(device: _Device = None) -> int:
-    """The seed, with the position in its stream in the bits above the 64th."""
+    """Return the seed, with the position in its stream in the bits above the 64th."""
     generator = _generator(device)
     return generator.get_offset() * _SEEDS + generator.initial_seed()
 

@@ -60,7 +60,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def _look_up(module: ModuleType, files: dict[str, str], name: str) -> Any:
-    """On first use, so that a script's imports do not load JAX before the script has set its variables."""
+    """Find a name at its first use, so that imports do not load JAX before a script has set its variables."""
     path = f"{module.__name__}.{name}"
     if name in files:
         return vars(module).setdefault(name, getattr(_file(files[name]), name))

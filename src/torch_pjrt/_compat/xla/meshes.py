@@ -104,7 +104,7 @@ class _MarkBothWays(torch.autograd.Function):
 
 
 def mark_sharding_with_gradients(t: torch.Tensor, mesh: Mesh, partition_spec: Sequence[Any]) -> torch.Tensor:
-    """A copy with this sharding, which the gradient that flows back through it gets too."""
+    """Return a copy with this sharding, which the gradient that flows back through it gets too."""
     return _MarkBothWays.apply(t, mesh, partition_spec)
 
 

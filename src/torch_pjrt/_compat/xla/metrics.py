@@ -52,7 +52,7 @@ def counter_value(name: str) -> int | None:
 
 
 def metric_data(name: str) -> tuple[int, float, tuple[()]] | None:
-    """The count, the nanoseconds in all and no samples. Only compiles are timed: the others have NaN."""
+    """Return the count, the nanoseconds in all and no samples. Only compiles are timed: the others have NaN."""
     _require_kept(name, _METRICS)
     current = _current()
     nanoseconds = float(current[_COMPILE_NANOSECONDS]) if name == "CompileTime" else math.nan

@@ -82,7 +82,7 @@ class Trace:
 
 
 class StepTrace(Trace):
-    """It also ends the step."""
+    """A trace that also ends the step."""
 
     _annotation = jax.profiler.StepTraceAnnotation
 

@@ -99,7 +99,7 @@ class XlaFullyShardedDataParallel(fsdp.Wrapper):
 def consolidate_sharded_model_checkpoints(
     ckpt_prefix: str, ckpt_suffix: str = "*.pth", save_path: str = "", save_model: bool = True
 ) -> tuple[dict[str, Tensor], str]:
-    """The bare module's state, from each replica's file with the keys "model" and "shard_metadata"."""
+    """Return the bare module's state, from each replica's file with the keys "model" and "shard_metadata"."""
     load = functools.partial(torch.load, map_location="cpu", weights_only=False)
     saved = [each for each in map(load, glob.glob(ckpt_prefix + ckpt_suffix)) if "shard_metadata" in each]
     if not saved:

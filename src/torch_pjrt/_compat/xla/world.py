@@ -68,7 +68,7 @@ def master_print(*values: Any, fd: TextIO | None = None, local: bool = False, fl
 
 
 def rendezvous_handler(timeout: timedelta = dist.default_pg_timeout) -> Iterator[tuple[dist.Store, int, int]]:
-    """For `init_method="xla://"`."""
+    """Serve `init_method="xla://"`."""
     yield dist.PrefixStore("default", _store(timeout)), process_index(), process_count()
 
 

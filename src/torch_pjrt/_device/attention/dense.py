@@ -77,7 +77,7 @@ def _attention(
 def _leading_sizes(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
 ) -> tuple[Any, ...] | None:
-    """The result's sizes but the last two, or None if the call is invalid or empty."""
+    """Return the result's sizes but the last two, or None if the call is invalid or empty."""
     dtype, device, shapes = query.dtype, query.device, [query.shape, key.shape, value.shape]
     if not (dtype in DTYPES and dtype == key.dtype == value.dtype and device == key.device == value.device):
         return None
@@ -106,7 +106,10 @@ def _leading_sizes(
 def _in_four_dimensions(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, leading: tuple[Any, ...]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """As (batch, heads, length, width). Keys and values keep their fewer heads, and a mask its sizes of one."""
+    """Return them as (batch, heads, length, width).
+
+    Keys and values keep their fewer heads, and a mask its sizes of one.
+    """
     *batch, heads = (1, 1, *leading)[-max(2, len(leading)) :]
     key_heads, value_heads = (x.shape[-3] if x.ndim > 2 else 1 for x in (key, value))
     if key_heads != value_heads:

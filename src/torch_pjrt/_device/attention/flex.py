@@ -52,7 +52,7 @@ class _Call(NamedTuple):
         return [place for place, grad in enumerate(grads) if grad is not None]
 
     def run(self, *more: Tensor) -> list[Tensor] | None:
-        """None if torch's own form has to serve it."""
+        """Return the result, or None if torch's own form has to serve the call."""
         query, graphs = self.query, (self.score_mod, self.block_mask[-1])
         if not all(isinstance(graph, GraphModule) for graph in graphs) or 0 in (*query.shape, *self.value.shape):
             return None  # plain functions could read anything

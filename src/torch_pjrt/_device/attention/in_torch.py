@@ -37,7 +37,7 @@ class _Rows(NamedTuple):
 
 
 def _widened(call: Call) -> Call:
-    """In the dtype of the arithmetic, with a head of keys for each head of queries."""
+    """Return the operands in the dtype of the arithmetic, with a head of keys for each head of queries."""
     dtype, group = torch.promote_types(call.query.dtype, torch.float32), call.query.shape[1] // call.key.shape[1]
     key, value = (x.to(dtype).repeat_interleave(group, 1) if group > 1 else x.to(dtype) for x in call[1:3])
     scale = call.query.shape[3] ** -0.5 if call.scale is None else call.scale
@@ -77,7 +77,7 @@ def _product(call: Call, scores: Tensor, weights: Tensor, x: Tensor) -> Tensor:
 
 
 def _flash_options(call: Call) -> dict[str, Any] | None:
-    """None if the CPU's fused kernel does not serve the call."""
+    """Return the options of the CPU's fused kernel, or None if it does not serve the call."""
     if not call.allows_library or call.windows is not None or call.seed is not None:
         return None
     if call.query.shape[3] != call.value.shape[3] or any(x.stride(3) != 1 for x in call[:3]):
@@ -115,7 +115,7 @@ def backward_on_cpu(*arguments: Any) -> list[Tensor]:
 
 
 def gradients(call: Call, grad: Tensor, mask_needs_grad: bool, step: int) -> list[Tensor]:
-    """Of the queries, keys, values and perhaps the mask, `step` queries at a time."""
+    """Return the gradients of the queries, keys, values and perhaps the mask, taking `step` queries at a time."""
     wide = _widened(call)
     grad, query_grads, mask_grads = grad.to(wide.query.dtype), [], []
     key_grad, value_grad = torch.zeros_like(wide.key), torch.zeros_like(wide.value)

@@ -69,7 +69,7 @@ def _lengths(x: Tensor) -> Tensor:
 
 
 def _places(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row of the values: its sequence, its place in that, and whether it is part of it."""
+    """Return, for each row of the values, its sequence, its place in that, and whether it is part of it."""
     rows, starts = torch.arange(x._values.shape[-2], device=x.device), x.offsets()[:-1]
     sequence = (torch.searchsorted(starts.long(), rows, right=True) - 1).clamp(min=0)
     place = rows - starts[sequence]

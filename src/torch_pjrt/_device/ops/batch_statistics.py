@@ -39,7 +39,7 @@ def combined(
     eps: float,
     counts: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The whole batch's statistics, from a row for each replica. One without samples is left out."""
+    """Return the whole batch's statistics, from a row for each replica. One without samples is left out."""
     counts = counts.to(means.dtype).view(len(means), 1)
     total, has_samples = counts.sum(), counts > 0
     mean = (means * counts).where(has_samples, 0).sum(0) / total

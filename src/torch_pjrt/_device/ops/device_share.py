@@ -24,7 +24,7 @@ def record(label: str, stage: Stage, *tensors: torch.Tensor, **settings: Hashabl
 
 
 def record_check(label: str, stage: Stage, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-    """For a stage that gives `x` back once it has passed. A new size then needs no trace."""
+    """Record a stage that gives `x` back once it has passed. A new size then needs no trace."""
     return _function_for(label, stage, True)([x, *others])[0]
 
 
@@ -55,7 +55,7 @@ def require_one_device(name: str, a: torch.Tensor, b: torch.Tensor) -> None:
 
 
 def returned(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-    """A handler's result, or the out= argument of its op once that holds it."""
+    """Return a handler's result, or the out= argument of its op once that holds it."""
     if out is None:
         return result
     require_one_device("out=", out, result)

@@ -38,7 +38,10 @@ def cholesky(x: torch.Tensor, upper: bool, out: torch.Tensor | None = None) -> t
 
 @functools.cache
 def _factors_transpose(operator: Operator) -> bool:
-    """Whether torch saves a copy by factoring a contiguous real matrix's transpose. Its gradient relies on that."""
+    """Return whether torch saves a copy by factoring a contiguous real matrix's transpose.
+
+    Its gradient relies on that.
+    """
     upper = torch.ones(2, 2, dtype=torch.float32, device="cpu").triu()
     return bool(operator([upper])[-2][1, 0])
 

@@ -155,7 +155,7 @@ class _Network:
         return [*_WEIGHTS[: 4 if self.has_biases else 2], *_WEIGHTS[4:] * projects]
 
     def takes(self, x: Tensor, batch: int) -> bool:
-        """Whether a scan serves this input, whose last dimension is its features."""
+        """Return whether a scan serves this input, whose last dimension is its features."""
         tensors, directions = [x, *self.state, *self.weights], 1 + self.bidirectional
         if not (_are_plain(tensors) and x.is_floating_point() and x.numel() and self.layers > 0):
             return False
@@ -171,7 +171,7 @@ class _Network:
         return [weight.shape for weight in self.weights] == expected
 
     def __call__(self, x: Tensor, live: Tensor | None = None) -> tuple[Tensor, ...]:
-        """The outputs as (time, batch, features), and the last state."""
+        """Return the outputs as (time, batch, features), and the last state."""
         names = ("x", *"hc"[: len(self.state)], *self.weight_names, *([] if live is None else ["live"]))
         weights, first_states, last_states = iter(self.weights), zip(*(part.unbind() for part in self.state)), []
         for depth in range(self.layers):
@@ -205,7 +205,7 @@ def _padded(kind: str, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _packed(kind: str, data: Tensor, batch_sizes: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """Runs on the padded batch, so that the lengths are data and no part of the program."""
+    """Run on the padded batch, so that the lengths are data and no part of the program."""
     # torch's kernel reads them through a pointer, and an xla tensor's leads nowhere.
     if batch_sizes.is_xla or batch_sizes.dtype != torch.int64 or batch_sizes.ndim != 1:
         raise RuntimeError(

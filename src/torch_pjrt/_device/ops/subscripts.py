@@ -87,7 +87,7 @@ def index_put_(x: torch.Tensor, indices: Indices, values: torch.Tensor, accumula
 
 
 def _aligned(mask: torch.Tensor, dim: int, x: torch.Tensor) -> torch.Tensor:
-    """A mask that starts at `dim`, shaped to broadcast against `x`."""
+    """Return a mask that starts at `dim`, shaped to broadcast against `x`."""
     return mask.view(*mask.shape, *[1] * (x.ndim - dim - mask.ndim))
 
 

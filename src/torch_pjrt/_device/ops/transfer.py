@@ -53,7 +53,7 @@ def item(tensor: torch.Tensor) -> Any:
 
 
 def can_replace(tensor: torch.Tensor) -> bool:
-    """Whether new values for `tensor` can simply take the place of its storage's."""
+    """Return whether new values for `tensor` can simply take the place of its storage's."""
     storage_id, nbytes, _ = native.locate(tensor)
     view = View.of(tensor, nbytes)
     if not view.is_whole or view.extent != view.numel or view.conj or view.neg:
@@ -99,7 +99,7 @@ def upload_zeros(target: torch.Tensor) -> None:
 
 
 def host_view(tensor: torch.Tensor, reason: str) -> torch.Tensor:
-    """A CPU tensor with the same values and strides. It may be the device's own memory: do not write to it."""
+    """Return a CPU tensor with the same values and strides. It may be the device's own memory: do not write to it."""
     if tensor.numel() == 0:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
     storage_id, nbytes, offset = native.locate(tensor)

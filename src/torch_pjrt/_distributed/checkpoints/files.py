@@ -79,7 +79,10 @@ def _run(function: Callable[..., Any], planner: type, values: dict[str, Any], ve
 
 
 def _checksum(blocks: Iterable[bytes]) -> bytes:
-    """Not an int, whose pickle varies in length: the processes exchange these, and each new length would compile."""
+    """Return a checksum.
+
+    An int's pickle would vary in length, and each new length that the processes exchange compiles.
+    """
     return functools.reduce(lambda crc, block: zlib.crc32(block, crc), blocks, 0).to_bytes(4, "little")
 
 
@@ -138,7 +141,7 @@ class Version(dcp.FileSystemReader):
             self.entries: dict[str, Any] = self._described.state_dict_metadata
 
     def value(self, name: str) -> Any:
-        """What was pickled under this name."""
+        """Return what was pickled under this name."""
         place = self._described.storage_data[MetadataIndex(name)]
         with self._reading(name), open(self.path / place.relative_path, "rb") as file:
             return torch.load(self._slice_file(file, place), weights_only=False)

@@ -65,7 +65,7 @@ class Load:
             self._errors.append(error)
 
     def _opened(self, saved: Any) -> Any:
-        """A plain value itself. A tensor stays an entry."""
+        """Return a plain value itself. A tensor stays an entry."""
         is_plain = isinstance(saved, Entry) and not hasattr(self._version.entries[saved.name], "size")
         return self._version.value(saved.name) if is_plain else saved
 
@@ -88,7 +88,7 @@ class Load:
         return self._new(saved)
 
     def _new(self, saved: Any, parameter: torch.Tensor | None = None) -> Later:
-        """A value that has no counterpart in the state. Tensors of the parameter's shape are split as it is."""
+        """Return a value that has no counterpart in the state. Tensors of the parameter's shape are split as it is."""
         if isinstance(saved, Entry):
             value = self._opened(saved)
             if value is not saved:
@@ -210,7 +210,7 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, keys: Keys, state: dict[st
 
 
 def _with(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
-    """A copy with these items set. It keeps the type and the attributes, of which a module's state has one."""
+    """Return a copy with these items set. It keeps the type and the attributes, of which a module's state has one."""
     result = copy.copy(mapping) if isinstance(mapping, dict) else dict(mapping)
     for key, item in items.items():
         result[key] = item
@@ -218,7 +218,7 @@ def _with(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _snapshot(state: Any) -> Any:
-    """In containers of its own, which loading cannot change."""
+    """Return the state in containers of its own, which loading cannot change."""
     if isinstance(state, Mapping):
         return _with(state, {key: _snapshot(item) for key, item in state.items()})
     return outlines.like(state, map(_snapshot, state)) if is_sequence(state) else state

@@ -40,14 +40,14 @@ def like(sequence: Any, items: Iterable[Any]) -> Any:
 
 
 def new_mapping(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-    """An empty one that any process can unpickle, and of the same type if that is a standard one."""
+    """Return an empty mapping that any process can unpickle, and of the same type if that is a standard one."""
     if type(mapping) is collections.defaultdict and mapping.default_factory in (list, dict, set, int, float):
         return collections.defaultdict(mapping.default_factory)
     return type(mapping)() if type(mapping) in (collections.OrderedDict, collections.Counter) else {}  # type: ignore[return-value]
 
 
 def holds(value: Any, is_wanted: Callable[[Any], bool]) -> bool:
-    """Whether there is an object with a `state_dict`, or a wanted tensor, anywhere in `value`."""
+    """Return whether there is an object with a `state_dict`, or a wanted tensor, anywhere in `value`."""
     if isinstance(value, torch.Tensor):
         return is_wanted(value)
     items = value.values() if isinstance(value, Mapping) else value if is_sequence(value) else ()
@@ -97,7 +97,7 @@ def _mapped(outline: Any, function: Callable[[Keys, Any], Any], keys: Keys = ())
 
 
 def stored(outline: dict[Any, Any]) -> tuple[dict[str, Any], dict[Keys, str]]:
-    """What the checkpoint keeps of an outline from `split`, and a distinct name for each entry."""
+    """Return what the checkpoint keeps of an outline from `split`, and a distinct name for each entry."""
     names: dict[Keys, str] = {}
     on_device: dict[str, bool] = {}
 
@@ -114,7 +114,7 @@ def stored(outline: dict[Any, Any]) -> tuple[dict[str, Any], dict[Keys, str]]:
 
 
 def restored(kept: dict[str, Any], wanted: Collection[Any]) -> dict[Any, Any]:
-    """The outline of the wanted parts of the state, or of all if none is named."""
+    """Return the outline of the wanted parts of the state, or of all if none is named."""
     if kept["format"] != _FORMAT:
         raise RuntimeError(f"This checkpoint has format {kept['format']}, from a later release. Upgrade torch-pjrt.")
     parts = {key: pickle.loads(part) for key, part in kept["parts"].items() if key in wanted or not wanted}
@@ -123,7 +123,7 @@ def restored(kept: dict[str, Any], wanted: Collection[Any]) -> dict[Any, Any]:
 
 
 def inferred(names: Collection[str], state: Mapping[Any, Any]) -> dict[Any, Any]:
-    """For a checkpoint that has only names: the outline that they give when read along the keys of `state`."""
+    """Return the outline that a checkpoint's names give when read along the keys of `state`, if it has only names."""
     unclaimed = dict.fromkeys(names)
     mappings: list[tuple[str, dict[Any, Any], bool]] = []  # with their names' prefix, and if they are optimizer state
 

@@ -68,7 +68,7 @@ def for_saving(tensor: torch.Tensor) -> Parts:
 
 
 def blank_like(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A new tensor with the parameter's strides and sharding."""
+    """Return a new tensor with the parameter's strides and sharding."""
     blank = torch.empty_like(parameter, dtype=dtype, requires_grad=False)
     with recorder.lock_of(parameter.device.index):
         array, dims = shards.peek(parameter, REASON)
@@ -96,7 +96,7 @@ class HostBuffers:
         self.destination, self.buffers = Parts.of(tensor, dict(views)), dict(buffers.items())
 
     def joined(self) -> torch.Tensor:
-        """The buffers as one tensor, which is split as the given one is."""
+        """Return the buffers as one tensor, which is split as the given one is."""
         if not self._is_on_device:
             return self.buffers[None]
 

@@ -11,7 +11,7 @@ from torch_pjrt._distributed.checkpoints.outlines import Entry
 
 
 def shape_of(saved: Any, version: Version) -> torch.Size | None:
-    """None if it is not a tensor."""
+    """Return the entry's shape, or None if it is not a tensor."""
     if isinstance(saved, Entry):
         return getattr(version.entries[saved.name], "size", None)
     return saved.shape if isinstance(saved, torch.Tensor) else None
@@ -46,7 +46,7 @@ class Transfer:
         )
 
     def allocate(self, version: Version) -> torch.Tensor:
-        """The tensor that torch reads the entry into."""
+        """Return the tensor that torch reads the entry into."""
         assert isinstance(self.saved, Entry)
         entry = version.entries[self.saved.name]
         dtype = entry.properties.dtype

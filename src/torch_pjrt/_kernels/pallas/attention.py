@@ -88,7 +88,7 @@ class _Tiles:
         return jnp.where(columns <= rows, scores, -jnp.inf)
 
     def columns(self, row: Array, length: int) -> Any:
-        """How many blocks of keys a block of queries can see."""
+        """Return how many blocks of keys a block of queries can see."""
         count = length // self.keys
         return jnp.minimum(count, ((row + 1) * self.queries - 1) // self.keys + 1) if self.is_causal else count
 
@@ -119,7 +119,7 @@ def _forward_kernel(tiles: _Tiles, *refs: Any) -> None:
 
 
 def _block_gradients(tiles: _Tiles, refs: Any, queries: Any, keys: Any, row: Array, column: Array) -> Any:
-    """One block's attention weights, and the gradient of its products of queries and keys."""
+    """Return one block's attention weights, and the gradient of its products of queries and keys."""
     query_ref, key_ref, value_ref, bias_ref, grad_ref, largest_ref, total_ref, along_ref = refs
     bias = bias_ref[queries if bias_ref.shape[0] > 1 else slice(None), keys]
     scores = tiles.scores(query_ref[queries, :], key_ref[keys, :], bias, row, column)
@@ -157,7 +157,7 @@ def _key_value_kernel(tiles: _Tiles, *refs: Any) -> None:
 
 
 def _spec(array: Any, axis: int | None, block: int) -> pl.BlockSpec:
-    """One head of `array`, and along `axis` one block of it. A dimension of size one is shared."""
+    """Return one head of `array`, and along `axis` one block of it. A dimension of size one is shared."""
     is_cut = [at == axis and array.shape[at] > 1 for at in (2, 3)]
 
     def index(batch: Array, head: Array, step: Array) -> tuple[Any, ...]:
@@ -202,7 +202,7 @@ def _backward(grads: Any, query: Array, key: Array, value: Array, *options: Any,
 def _attend(
     query: Array, key: Array, value: Array, bias: Array, is_causal: bool, scale: float
 ) -> tuple[Array, Array, Array]:
-    """The result, and for each query its largest score and its softmax's denominator."""
+    """Return the result, and for each query its largest score and its softmax's denominator."""
     tiles, inputs = _tiled(query, key, value, bias, is_causal, scale)
     rows = inputs[0].shape[:3]
     statistic = jax.ShapeDtypeStruct((*rows, 1), jnp.float32)

@@ -19,7 +19,7 @@ def _tile_side(length: int) -> int:
 
 
 def block_for(length: int) -> int:
-    """How many of `length` rows one kernel instance takes."""
+    """Return how many of `length` rows one kernel instance takes."""
     return min(client.platform().pallas_block, _tile_side(length))
 
 

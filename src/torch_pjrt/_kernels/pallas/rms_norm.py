@@ -55,14 +55,14 @@ def _backward_kernel(*refs: Any, width: int, eps: float) -> None:
 
 
 def _in_blocks(rows: Array, fill: float) -> tuple[Array, int]:
-    """The rows in whole blocks, and how many rows a block has."""
+    """Return the rows in whole blocks, and how many rows a block has."""
     rows = blocks.widened(rows)
     block = min(blocks.block_for(len(rows)), max(8, _BLOCK_ELEMENTS // rows.shape[1]))
     return blocks.padded(rows, 0, fill, block), block
 
 
 def _layout(rows: Array) -> tuple[Array, int, pl.BlockSpec, pl.BlockSpec]:
-    """The rows in whole blocks, how many blocks, and the specs of a block and of the weight."""
+    """Return the rows in whole blocks, how many blocks, and the specs of a block and of the weight."""
     rows, block = _in_blocks(rows, 1)  # with eps=0, a row of zeros would put NaN into the weight's gradient
     width = rows.shape[1]
     specs = pl.BlockSpec((block, width), lambda i: (i, 0)), pl.BlockSpec((1, width), lambda i: (0, 0))

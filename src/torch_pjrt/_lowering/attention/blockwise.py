@@ -129,7 +129,7 @@ def _ungrouped(x: Array, heads: Any) -> Array:
 
 
 def forward(attention: Attention, query: Array, key: Array, value: Array) -> tuple[list[Array], Array | None]:
-    """The result with each query's largest score and total, and the code of the rule's checks."""
+    """Return the result with each query's largest score and total, and the code of the rule's checks."""
     if is_one_tile(query.shape[2], key.shape[2]):
         softmax, code = attention.forward(query, key, value, Tile(Span(query.shape[2]), Span(key.shape[2])))
         return softmax.finished(query.dtype), code
@@ -151,7 +151,7 @@ def forward(attention: Attention, query: Array, key: Array, value: Array) -> tup
 
 
 def exact_statistics(attention: Attention, query: Array, key: Array, largest: Array, total: Array) -> list[Array]:
-    """For a softmax that was kept as one logarithm, which loses a row's total if a huge number hides all its keys."""
+    """Return exact statistics for a softmax that was kept as one logarithm, which loses the total of a hidden row."""
 
     def recomputed() -> list[Array]:
         return forward(attention, query, key, key[..., :1])[0][1:]
@@ -163,7 +163,7 @@ def exact_statistics(attention: Attention, query: Array, key: Array, largest: Ar
 
 
 def backward(attention: Attention, saved: Saved, key: Array, value: Array, sources: Sequence[Array]) -> list[Array]:
-    """The gradients of the queries, the keys, the values and `sources`, which are the rule's arrays that need one."""
+    """Return the gradients of the queries, keys, values and `sources`, which are the rule's arrays that need one."""
     sources = [saved.query, key, value, *sources]
     if is_one_tile(saved.query.shape[2], key.shape[2]):
         tile = Tile(Span(saved.query.shape[2]), Span(key.shape[2]))

@@ -11,7 +11,7 @@ _DRAWN_BITS = 24  # which float32 holds exactly
 
 
 def _mixed(x: Any) -> Any:
-    """A permutation of 32-bit words, with the constants of Chris Wellons's lowbias32."""
+    """Return a permutation of 32-bit words, with the constants of Chris Wellons's lowbias32."""
     x = x & WORD - 1
     x = (x ^ x >> 16) * 0x7FEB352D & WORD - 1
     x = (x ^ x >> 15) * 0x846CA68B & WORD - 1

@@ -101,7 +101,7 @@ def _library_call(query: Array, key: Array, value: Array, masking: Masking, scal
 
 
 def _plain_arguments(operands: Sequence[Array], is_causal: bool, scale: float) -> tuple[Any, ...]:
-    """Those of `forward`, for a library's operands in plain XLA."""
+    """Return the arguments of `forward` for a library's operands, in plain XLA."""
     return *operands[:3], operands[3] if operands[3:] else None, None, None, 0.0, is_causal, scale, False
 
 

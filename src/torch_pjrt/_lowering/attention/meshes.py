@@ -55,7 +55,7 @@ def _device_count(mesh: Mesh, axes: str | tuple[str, ...] | None) -> int:
 
 
 def _sharding_rule(_mesh: Mesh, operands: Sequence[Any], results: Sequence[Any]) -> tuple[str, dict[str, int]]:
-    """In the notation of einsum. An axis whose name no other array has passes no sharding on."""
+    """Return the rule in the notation of einsum. An axis whose name no other array has passes no sharding on."""
     shapes = [tuple(each.shape) for each in (*operands, *results)]
     heads = _key_heads(shapes)
     group = shapes[0][1] // heads

@@ -62,16 +62,16 @@ class Rule(Protocol):
         """Whether its arrays are meant to hide most tiles."""
 
     def seen(self, rows: Span, columns: Span) -> Array | bool:
-        """For each key, False if none of these queries sees it."""
+        """Return a flag for each key, which is False if none of these queries sees it."""
 
     def scores(self, products: Array, tile: Tile) -> tuple[Array, Array | None]:
-        """With -inf for what is hidden. The second result is a check's code, if the rule has checks."""
+        """Return the scores, with -inf for what is hidden, and a check's code if the rule has checks."""
 
     def pull_back(self, products: Array, grad: Array, tile: Tile, sums: list[Array]) -> tuple[Array, list[Array]]:
-        """The products' gradient from the scores'. The gradients of the rule's own arrays are added to `sums`."""
+        """Return the products' gradient from the scores'. Add those of the rule's own arrays to `sums`."""
 
     def dropped(self, weights: Array, tile: Tile) -> Array:
-        """The weights after dropout."""
+        """Return the weights after dropout."""
 
 
 class Softmax(NamedTuple):
@@ -133,7 +133,7 @@ class Attention(NamedTuple):
     def backward(
         self, saved: Saved, key: Array, value: Array, tile: Tile, sums: list[Array]
     ) -> tuple[Array, Array, Array, list[Array]]:
-        """The tile's share of the gradients of its queries, keys and values, and the rule's new `sums`."""
+        """Return the tile's share of the gradients of its queries, keys and values, and the rule's new `sums`."""
         products = rounded(self._by_key(saved.query, key) * self.scale)
         scores = self._scores(products, tile)[0]
         weights = lax.exp(scores - _shift(saved.largest)) * (1 / _divisor(saved.total))

@@ -37,12 +37,12 @@ def _near_zero(even_function: Callable[[np.ndarray], np.ndarray], limit: float, 
 
 
 def _far_out(function: Callable[[np.ndarray], np.ndarray], limit: float, x: Array) -> Array:
-    """For a function that falls off like 1 / sqrt(x)."""
+    """Extend a function that falls off like 1 / sqrt(x) to large arguments."""
     return _fitted(lambda inverse: function(1 / inverse) / np.sqrt(inverse), 0, 1 / limit, 1 / x) * lax.rsqrt(x)
 
 
 def _wave(order: float, phase: complex, limit: float, x: Array) -> Array:
-    """The real part of `phase` times Hankel's function J + iY."""
+    """Return the real part of `phase` times Hankel's function J + iY."""
     real = _far_out(lambda x: (phase * special.hankel1e(order, x)).real, limit, x)
     imaginary = _far_out(lambda x: (phase * special.hankel1e(order, x)).imag, limit, x)
     return real * lax.cos(x) - imaginary * lax.sin(x)

@@ -8,7 +8,7 @@ from torch_pjrt._runtime.forms import replaceable
 
 
 def divide(a: Array, b: Array) -> Array:
-    """For a quotient that is not then rounded to a whole number. On an accelerator, its last bits may be off.
+    """Return a quotient that is not then rounded to a whole number. On an accelerator, its last bits may be off.
 
     Exactness costs a GPU float64, and a TPU the whole broadcast divisor. CUDA too multiplies by a number's reciprocal.
     """

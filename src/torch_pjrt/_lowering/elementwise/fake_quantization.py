@@ -20,7 +20,7 @@ def _snapped(
 
 
 def _in_steps(x: Array, scale: Array) -> Array:
-    """By the rounded reciprocal, as in torch: a division would send some values to the other neighbour."""
+    """Multiply by the rounded reciprocal, as torch does: a division would send some values to the other neighbour."""
     return widen(x) * exact_divide(jnp.ones_like(scale), scale)
 
 

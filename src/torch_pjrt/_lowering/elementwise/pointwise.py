@@ -19,7 +19,7 @@ from torch_pjrt._lowering.table import lowers
 
 
 def pointwise(names: str, function: Callable[..., Array], runtime: Sequence[str] = ()) -> None:
-    """An op that computes in its result's dtype, or in float32 for a half-precision result."""
+    """Register an op that computes in its result's dtype, or in float32 for a half-precision result."""
 
     @lowers(names, runtime=["*", *runtime])
     def lower(op: Context, *arguments: Any) -> Array:
@@ -27,17 +27,17 @@ def pointwise(names: str, function: Callable[..., Array], runtime: Sequence[str]
 
 
 def arithmetic(names: str, function: Callable[..., Array]) -> None:
-    """A pointwise op that compilers have rules for, by which they would merge it with the next."""
+    """Register a pointwise op that compilers have rules for, by which they would merge it with the next."""
     pointwise(names, lambda *arguments: sealed(function(*arguments)))
 
 
 def of_sealed(function: Callable[..., Array]) -> Callable[..., Array]:
-    """For a function that compilers would merge with whatever made its operands."""
+    """Wrap a function that compilers would merge with whatever made its operands."""
     return lambda *operands: function(*map(sealed, operands))
 
 
 def unconverted(names: str, function: Callable[..., Array]) -> None:
-    """An op that takes its operands in their own dtypes."""
+    """Register an op that takes its operands in their own dtypes."""
     lowers(names)(lambda op, *arguments: function(*arguments))
 
 
@@ -251,7 +251,7 @@ def fmod(op: Context, a: Array, b: Any) -> Array:
 
 
 def _integer_power(base: Array, exponent: Array) -> Array:
-    """By squaring. JAX's own looks at six bits of the exponent only."""
+    """Raise to a power by squaring. JAX's own looks at six bits of the exponent only."""
     base, exponent = jnp.broadcast_arrays(base, exponent)
 
     def square(bit: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:

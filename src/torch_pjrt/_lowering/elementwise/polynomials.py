@@ -19,7 +19,7 @@ def _degrees(x: Array, degree: Array) -> list[Array]:
 
 
 def _recur(first: Array, step: Step, degree: Array, is_wanted: Array | bool = True) -> Array:
-    """From 1 at degree 0 and `first` at degree 1. It stops early once only NaNs are left."""
+    """Run a recurrence from 1 at degree 0 and `first` at degree 1. It stops early once only NaNs are left."""
 
     def is_running(k: Array, value: Array) -> Array:
         return is_wanted & (k < degree) & ~jnp.isnan(value)

@@ -28,7 +28,7 @@ def log_add_exp(a: Array, b: Array) -> Array:
 
 
 def _in_float64(function: Callable[..., Array]) -> Callable[..., Array]:
-    """For series whose terms cancel, so that float32 would lose most of its digits."""
+    """Wrap a series whose terms cancel, so that float32 would lose most of its digits."""
     return lambda *xs: function(*jnp.broadcast_arrays(*(x.astype(np.float64) for x in xs))).astype(xs[0].dtype)
 
 
@@ -110,7 +110,7 @@ def _incomplete_gamma(function: Callable[[Array, Array], Array], at_zero: int) -
 
 @_in_float64
 def _dirichlet_grad(x: Array, alpha: Array, total: Array) -> Array:
-    """How a Beta(alpha, total - alpha) sample at a fixed quantile moves with alpha, over 1 - x.
+    """Return how a Beta(alpha, total - alpha) sample at a fixed quantile moves with alpha, over 1 - x.
 
     XLA cannot differentiate the distribution function by alpha, so that is a central difference, of
     the logarithm of whichever tail is the smaller.

@@ -40,7 +40,7 @@ def cholesky(op: Context, x: Array, upper: bool, _check_errors: bool) -> list[Ar
 
 
 def lu_with_order(x: Array) -> tuple[Array, Array, Array]:
-    """The packed factors, the pivots counted from 1, and the order of the rows."""
+    """Return the packed factors, the pivots counted from 1, and the order of the rows."""
     packed, pivots, order = lax.linalg.lu(x)
     return packed, pivots + 1, order
 
@@ -86,7 +86,7 @@ def lu_unpack(op: Context, packed: Array, pivots: Array, with_triangles: bool, w
 
 
 def _factors_of_determinant(op: Context, x: Array) -> tuple[Array, Array, list[Array]]:
-    """The sign of the row swaps, the diagonal, and what the backward pass solves with."""
+    """Return the sign of the row swaps, the diagonal, and what the backward pass solves with."""
     packed, pivots = lu_with_order(x)[:2] if x.size else zero_results(op)[-2:]
     swaps = (pivots != jnp.arange(1, x.shape[-1] + 1)).sum(-1)
     return (1 - 2 * (swaps % 2)).astype(x.dtype), diagonal(packed), [packed, pivots]

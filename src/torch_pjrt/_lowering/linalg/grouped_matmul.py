@@ -20,7 +20,7 @@ from torch_pjrt._lowering.table import lowers
 
 
 def _tiles(op: Context, ends: Array, rows: int) -> tuple[int, tuple[Array, Array]]:
-    """The tiles' height, and each one's group and first row. Spare tiles start past the last group's end."""
+    """Return the tiles' height, and each one's group and first row. Spare tiles start past the last group's end."""
     sizes = jnp.diff(ends, prepend=0)
     op.require((sizes >= 0) & (ends <= rows), RuntimeError, "offs must rise from 0 to at most the rows, got {}", ends)
     most = bound(rows)
@@ -36,7 +36,7 @@ def _padded(x: Array, rows: int) -> Array:
 
 
 def _by_rows(op: Context, a: Array, b: Array, ends: Array) -> Array:
-    """Each group of rows times its own matrix. Rows of no group give zeros."""
+    """Return each group of rows times its own matrix. Rows of no group give zeros."""
     height, tiles = _tiles(op, ends, a.shape[0])
     padded, matrices = _padded(a, height), to_bounds(b)
 
@@ -51,7 +51,7 @@ def _by_rows(op: Context, a: Array, b: Array, ends: Array) -> Array:
 
 
 def _by_contraction(op: Context, a: Array, b: Array, ends: Array) -> Array:
-    """One product for each group of the contracted dimension."""
+    """Return one product for each group of the contracted dimension."""
     rows = jax.core.min_dim(a.shape[1], b.shape[0])
     height, tiles = _tiles(op, ends, rows)
     padded = _padded(a.T, height), _padded(b, height)

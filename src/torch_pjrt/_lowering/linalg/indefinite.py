@@ -46,7 +46,7 @@ def _inverse(block: Array) -> Array:
 
 
 def _choose_pivot(x: Array, start: Array) -> tuple[Array, Array, Array]:
-    """The row to swap in, the block's width, and whether the column is all zeros."""
+    """Return the row to swap in, the block's width, and whether the column is all zeros."""
     places, sizes = jnp.arange(len(x)), abs(x.real) + abs(x.imag)
     column = jnp.where(places > start, sizes[:, start], 0)
     rival, in_column, own = column.argmax(), column.max(), sizes[start, start]

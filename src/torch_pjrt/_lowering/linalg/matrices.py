@@ -16,7 +16,7 @@ def diagonal(x: Array) -> Array:
 
 
 def times(a: Array, b: Array) -> Array:
-    """A step of a factorization, which torch's setting for matrix products does not reach."""
+    """Multiply within a factorization, which torch's setting for matrix products does not reach."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
@@ -35,12 +35,12 @@ def wanted(op: Context, *results: Array | None) -> list[Array]:
 
 
 def first_zero(values: Array) -> Array:
-    """An info code: the place of the first zero along the last axis, counted from 1, or 0 if there is none."""
+    """Return an info code: the place of the first zero along the last axis, counted from 1, or 0 if there is none."""
     return jnp.argmax(jnp.insert(values == 0, 0, False, axis=-1), -1).astype(np.int32)
 
 
 def row_order(op: Context, pivots: Array, rows: int) -> Array:
-    """The permutation that LAPACK's row swaps amount to."""
+    """Return the permutation that LAPACK's row swaps amount to."""
     valid = (pivots >= 1) & (pivots <= rows)
     op.require(valid, RuntimeError, f"pivots must be between 1 and {rows}, but one is {{}}", pivots)
     return lax.linalg.lu_pivots_to_permutation(jnp.where(valid, pivots - 1, 0).astype(np.int32), rows)

@@ -113,7 +113,7 @@ def inverse(op: Context, x: Array, _check_errors: bool) -> list[Array]:
 
 
 def least_squares_by_qr(op: Context, a: Array, b: Array) -> list[Array]:
-    """For matrices of full rank."""
+    """Solve for matrices of full rank."""
     is_tall = a.shape[-2] >= a.shape[-1]
     q, r = lax.linalg.qr(a if is_tall else adjoint(a), full_matrices=False)
     message = "the least squares solution could not be computed because the input matrix does not have full rank"
@@ -124,7 +124,7 @@ def least_squares_by_qr(op: Context, a: Array, b: Array) -> list[Array]:
 
 
 def least_squares_by_svd(op: Context, a: Array, b: Array, *, cutoff: float) -> list[Array]:
-    """The solution of least norm, the rank, and the singular values."""
+    """Return the solution of least norm, the rank, and the singular values."""
     left, values, right = singular_triplets(op, a)
     counts = values > cutoff * values[..., :1]
     scaled = jnp.where(counts, 1 / values, 0)[..., None] * times(adjoint(left), b)
@@ -133,7 +133,7 @@ def least_squares_by_svd(op: Context, a: Array, b: Array, *, cutoff: float) -> l
 
 @lowers("linalg_matrix_exp")
 def matrix_exp(op: Context, x: Array) -> Array:
-    """A Taylor series for the matrix scaled to a norm below 1, squared back up."""
+    """Sum a Taylor series for the matrix scaled to a norm below 1, and square it back up."""
     x = widen(x)
     if x.shape[-1] == 1 or x.size == 0:
         return convert(jnp.exp(x), op.dtype)

@@ -92,7 +92,7 @@ lowers("kaiser_window")(lambda op, length, *_: kaiser_window(op, length, True, _
 
 
 def _triangle_indices(op: Context, first: Array, end: Array) -> Array:
-    """The places in the columns from `first` up to `end`, which have one entry for each row."""
+    """Return the places in the columns from `first` up to `end`, which have one entry for each row."""
     count, lengths = op.shape[1], end - first
     if count == 0:
         return jnp.zeros(op.shape, op.dtype)

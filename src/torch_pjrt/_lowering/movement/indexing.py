@@ -33,7 +33,7 @@ def _slices(op: Context, x: Array, dim: int, index: Array, wraps: bool = False) 
 
 
 def _elementwise(op: Context, x: Array, axis: int, index: Array) -> tuple[Array, ...]:
-    """The subscript of gather and scatter: `index` along `axis`, and each element's own place elsewhere."""
+    """Return the subscript of gather and scatter: `index` along `axis`, and each element's own place elsewhere."""
     index = op.checked_index(jnp.atleast_1d(index), x.shape[axis], RuntimeError)
     places = positions(index.shape)
     return (*places[:axis], index, *places[axis + 1 :])
@@ -47,7 +47,7 @@ def combine_at(x: Array, subscript: Any, values: Array, reduction: str = "sum", 
 
 
 def neutral(reduction: str, dtype: np.dtype) -> Any:
-    """The value that leaves the reduction's result as it is."""
+    """Return the value that leaves the reduction's result as it is."""
     if reduction not in ("amax", "amin"):
         return int(_METHODS[reduction] == "multiply")
     if dtype.kind in "iu":

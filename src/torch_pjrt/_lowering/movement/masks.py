@@ -17,12 +17,12 @@ _WRONG_COUNT = "shape mismatch: the values cannot be broadcast to the {} element
 
 
 def _ranks(mask: Array) -> Array:
-    """For each true element of the flattened mask, how many come before it."""
+    """Return, for each true element of the flattened mask, how many come before it."""
     return jnp.cumsum(mask.ravel(), dtype=np.int64) - 1
 
 
 def compact(values: Array, mask: Array, size: int) -> Array:
-    """The first `size` of `values` that lie under `mask`, padded with zeros."""
+    """Return the first `size` of `values` that lie under `mask`, padded with zeros."""
     places = jnp.where(mask.ravel(), _ranks(mask), size)
     return jnp.zeros(size, values.dtype).at[places].set(values.ravel(), mode="drop")
 
@@ -98,7 +98,7 @@ def assign(
 
 
 def _whole_dimensions(x: Array, indices: Sequence[Array | None]) -> tuple[Sequence[int], Sequence[int]]:
-    """The sizes that come before and after the indexed ones in `x[indices]`."""
+    """Return the sizes that come before and after the indexed ones in `x[indices]`."""
     is_indexed: list[bool] = []
     for index in indices:
         is_indexed += [index is not None] * (index.ndim if index is not None and index.dtype == bool else 1)

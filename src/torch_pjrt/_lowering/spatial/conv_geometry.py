@@ -46,12 +46,12 @@ class Convolution:
         return all(count == (size + 2 * p - extent) // s + 1 for size, count, extent, s, p in self._axes())
 
     def _axes(self) -> Iterator[tuple[int, ...]]:
-        """For each spatial axis: the image's size, the features', a window's extent, the stride and the padding."""
+        """Yield each spatial axis's image size, features' size, window extent, stride and padding."""
         extents = [(kernel - 1) * step + 1 for kernel, step in zip(self.weight_shape[2:], self.dilation)]
         return zip(self.image_shape[2:], self.features_shape[2:], extents, self.stride, self.padding)
 
     def _margins(self) -> Iterator[tuple[int, int]]:
-        """The padding that gives as many windows as there are features. It is even wherever that will do."""
+        """Yield the padding that gives as many windows as there are features. It is even wherever that will do."""
         for size, count, extent, s, p in self._axes():
             least = (count - 1) * s + extent - size - p
             yield p, p if sizes.varies(size, count) else min(max(p, least), least + s - 1)

@@ -29,7 +29,7 @@ def _padded(position: Array, size: int, padding: int, align_corners: bool) -> Ar
 
 
 def _taps(coordinate: Array, size: int, mode: int, padding: int, align_corners: bool) -> tuple[Array, Array]:
-    """For (N, points) coordinates along one axis, the pixels to read and their weights, as (N, taps, points)."""
+    """Return the pixels to read and their weights, as (N, taps, points), for (N, points) coordinates along one axis."""
     coordinate = coordinate[:, None] + 1
     position = coordinate * ((size - 1) / 2) if align_corners else coordinate * (size / 2) - 0.5
     if mode != CUBIC:

@@ -42,7 +42,7 @@ for _rank in (1, 2, 3):
 
 
 def _patch_places(sizes: Sequence[int], *geometry: Sequence[int]) -> list[np.ndarray]:
-    """For rows and for columns, the pixel at each place of the kernel in each patch."""
+    """Return, for rows and for columns, the pixel at each place of the kernel in each patch."""
     places = []
     for size, kernel, dilation, pad, stride in zip(sizes, *(repeated(values, 2) for values in geometry)):
         starts = np.arange(-pad, size + pad - dilation * (kernel - 1), stride)

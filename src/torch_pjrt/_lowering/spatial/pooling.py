@@ -37,7 +37,7 @@ class Windows:
         return cls(shape[-rank:], pooled_shape[-rank:], kernel, stride or kernel, padding, dilation)
 
     def widths(self, ndim: int) -> list[tuple[int, int]]:
-        """The padding that makes exactly these windows fit. It covers ceil_mode."""
+        """Return the padding that makes exactly these windows fit. It covers ceil_mode."""
         each = zip(self.sizes, self.counts, self.kernel, self.stride, self.padding, self.dilation)
         # For a size that varies, it is the most that can be needed, and the windows beyond are dropped.
         widths = [
@@ -56,7 +56,7 @@ class Windows:
         return from_bounds(x, (*x.shape[: -len(self.counts)], *self.counts))
 
     def taps(self, x: Array, fill: Any) -> Iterator[Array]:
-        """For each place within a window, in order, the element there of every window."""
+        """Yield, for each place within a window, in order, the element there of every window."""
         padded = lax.pad(x, np.asarray(fill, x.dtype), [(*width, 0) for width in self.widths(x.ndim)])
         for place in itertools.product(*map(range, self.kernel)):
             each = zip(place, self.dilation, self.counts, self.stride)
@@ -65,7 +65,7 @@ class Windows:
 
 
 def _later_wins(best: tuple[Array, Array], other: tuple[Array, Array]) -> Array:
-    """The CPU's rule when `other` comes later: the first maximum, but the last NaN. Padding has index -1."""
+    """Apply the CPU's rule when `other` comes later: the first maximum, but the last NaN. Padding has index -1."""
     return (other[1] >= 0) & ((other[0] > best[0]) | (other[0] != other[0]) | (best[1] < 0))
 
 
@@ -140,7 +140,7 @@ def _adaptive_average(x: Array, counts: Sequence[int]) -> Array:
 
 
 def adaptive_windows(size: int, count: int) -> tuple[Any, Any, Any]:
-    """A row for each window: enough places from its start on, its start, and its end."""
+    """Return a row for each window: enough places from its start on, its start, and its end."""
     xp: Any = jnp if varies(size, count) else np
     outputs = xp.arange(count)[:, None]
     parts = count if varies(count) else max(count, 1)

@@ -20,7 +20,7 @@ def _row_order(rows: Array) -> Array:
 
 
 def unique(op: Context, x: Array, *, sort: bool) -> list[Array]:
-    """Of the slices along the first axis: how many differ, those (padded), which each one is, and their counts."""
+    """Return how many slices along the first axis differ, those (padded), which each one is, and their counts."""
     rows = x.reshape(len(x), -1)
     order = _row_order(rows) if sort else jnp.arange(len(x))
     ordered = rows[order]
@@ -32,7 +32,7 @@ def unique(op: Context, x: Array, *, sort: bool) -> list[Array]:
 
 @lowers("repeat_interleave.Tensor", needs_real_data=True)
 def repeat_interleave(op: Context, repeats: Array, size: int | None) -> Array:
-    """Each position, as many times as `repeats` says."""
+    """Return each position, as many times as `repeats` says."""
     if size is None:
         raise Unsupported("its output_size is not given")
     ends, total = jnp.cumsum(repeats, dtype=np.int64), repeats.sum(dtype=np.int64)

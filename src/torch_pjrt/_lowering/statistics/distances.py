@@ -22,7 +22,7 @@ def _length(differences: Array, p: Number) -> Array:
 
 
 def _slopes(differences: Array, distances: Array, p: Number) -> Array:
-    """The derivatives of `_length`, which torch takes to be zero wherever there are none."""
+    """Return the derivatives of `_length`, which torch takes to be zero wherever there are none."""
     sizes, signs, distances = abs(differences), jnp.sign(differences), distances[..., None]
 
     def general() -> Array:

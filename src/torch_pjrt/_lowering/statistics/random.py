@@ -24,7 +24,7 @@ def _sampling_dtype(op: Context) -> np.dtype:
 
 
 def _uniform(op: Context, dtype: np.dtype, shape: tuple[int, ...] | None = None) -> Array:
-    """In [0, 1)."""
+    """Return numbers in [0, 1)."""
     return uniform_numbers(op.key(), op.shape if shape is None else shape, dtype)
 
 
@@ -38,7 +38,7 @@ def _normal(op: Context, dtype: np.dtype) -> Array:
 
 
 def _fills(name: str, parameters: str, sample: Callable[..., Array]) -> None:
-    """An in-place op that fills its tensor from a distribution with these Python parameters."""
+    """Register an in-place op that fills its tensor from a distribution with these Python parameters."""
 
     @lowers(name, overwrites=True, runtime=parameters.split())
     def lower(op: Context, _target: None, *arguments: Any) -> Array:
@@ -99,7 +99,7 @@ def dropout_backward(op: Context, grad: Array, kept: Array, scale: Array) -> Arr
 
 
 def _integers(op: Context, low: Any, high: Any) -> Array:
-    """From `low` up to `high`, or without one up to the last of the integers that the dtype holds exactly."""
+    """Draw from `low` up to `high`, or without one up to the last of the integers that the dtype holds exactly."""
     if high is None and is_inexact(op.dtype):
         high = 2 ** (jnp.finfo(op.dtype).nmant + 1) + 1
     elif high is None:

@@ -178,7 +178,7 @@ _spread("std", lambda variance: sealed(lax.sqrt(variance)))
 
 
 def p_norm(size: Array, order: Number, axes: Axes, takes_root: bool = True) -> Array:
-    """Of magnitudes. Without the root, it is the sum of their powers."""
+    """Return the norm of magnitudes. Without the root, it is the sum of their powers."""
 
     def general() -> Array:
         total = (size ** convert(order, size.dtype)).sum(axes)

@@ -34,7 +34,7 @@ class _Segments:
         return combine_at(blank, self.subscript, values, reduction)[:, :-1]
 
     def spread(self, totals: Array) -> Array:
-        """For each element, its segment's total."""
+        """Return, for each element, its segment's total."""
         totals = widen(totals).reshape(len(self.data), self.count - 1, self.data.shape[2])
         return jnp.pad(totals, ((0, 0), (0, 1), (0, 0)))[self.subscript]
 
@@ -66,7 +66,7 @@ def segment_reduce(
 
 
 def _product_of_others(segments: _Segments, initial: Array | None) -> Array:
-    """Without dividing by a zero or a NaN."""
+    """Return the product of the others, without dividing by a zero or a NaN."""
     is_zero, is_nan = segments.data == 0, jnp.isnan(segments.data)
     plain = jnp.where(is_zero | is_nan, 1, segments.data)
     others = segments.spread(segments.totals(plain, "prod", initial)) / plain

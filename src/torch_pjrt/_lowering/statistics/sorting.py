@@ -36,7 +36,7 @@ def topk(op: Context, x: Array, k: int, dim: int, largest: bool, _sorted: bool) 
 
 
 def _picked(op: Context, x: Array, axis: int, rank_of: Callable[[Array], Array | int]) -> list[Array]:
-    """The value and index at a place in the sorted order, which `rank_of` chooses from the sorted values."""
+    """Return the value and index at a place in the sorted order, which `rank_of` chooses from the sorted values."""
     if not x.size:
         return [jnp.zeros(*spec) for spec in op.results]
     order = _order(x, axis, descending=False)

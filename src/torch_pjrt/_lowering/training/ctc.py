@@ -42,7 +42,7 @@ def _sum_of_paths(*scores: Array) -> Array:
 
 
 def forward(op: Context, log_probs: Array, targets: Array, lengths: Array, blank: Array) -> list[Array]:
-    """The losses and the forward variables. `lengths` holds the inputs' and then the targets'."""
+    """Return the losses and the forward variables. `lengths` holds the inputs' and then the targets'."""
     lattice = _lattice(op, log_probs, targets, lengths, blank, op.results[1].shape[2])
 
     def step(alpha: Array, scores: Array) -> tuple[Array, Array]:

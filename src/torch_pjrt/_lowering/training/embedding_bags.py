@@ -17,7 +17,7 @@ SUM, MEAN, MAX = range(3)
 
 
 def _bags(indices: Array, offsets: Array, count: int, padding_index: int | Array) -> Array:
-    """Each index's bag. Padding gets `count`, which scatters drop and gathers fill."""
+    """Return each index's bag. Padding gets `count`, which scatters drop and gathers fill."""
     bags = jnp.zeros(indices.size, np.int32).at[offsets].add(1, mode="drop").cumsum() - 1
     return jnp.where(indices == padding_index, count, bags)
 

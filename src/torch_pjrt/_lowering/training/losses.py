@@ -145,7 +145,7 @@ def multi_margin_loss_backward(op: Context, grad: Array, x: Array, target: Array
 
 
 def _multilabel_margin(x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
-    """The loss, and which classes are targets. A row's targets end at its first -1."""
+    """Return the loss, and which classes are targets. A row's targets end at its first -1."""
     x, target = jnp.atleast_2d(x), jnp.atleast_2d(target)
     listed = lax.cummin(target, 1) >= 0
     is_target = (listed[:, :, None] & (target[:, :, None] == jnp.arange(x.shape[1]))).any(1)

@@ -23,7 +23,7 @@ def _reserve(op: Context, position: int) -> Array:
 def updating(
     op: Context, x: Array, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *options: Any
 ) -> Results:
-    """Returns the running statistics, whether or not they changed, and then the three results."""
+    """Return the running statistics, whether or not they changed, and then the three results."""
     if training:
         return batch_norm(op, x, weight, bias, mean, var, True, *options)
     return [mean, var, *batch_norm(replace(op, results=op.results[2:]), x, weight, bias, mean, var, False, *options)]

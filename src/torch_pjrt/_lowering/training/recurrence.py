@@ -67,7 +67,7 @@ def _where_live(live: Array | None, new: State, old: Sequence[Array | int]) -> S
 
 
 def forward(op: Context, cell: Cell, reverse: bool, saves: bool, given: Mapping[str, Array]) -> list[Array]:
-    """The outputs and the last state. With `saves`, also each step's gates and the state before it.
+    """Return the outputs and the last state. With `saves`, also each step's gates and the state before it.
 
     `given` has "x" as (time, batch, features), "h", "w_ih" and "w_hh", and may have "c", "b_ih", "b_hh",
     the projection "w_hr", and "live" as (time, batch), which is false past a sequence's end.
@@ -91,7 +91,7 @@ def forward(op: Context, cell: Cell, reverse: bool, saves: bool, given: Mapping[
 def backward(
     op: Context, cell: Cell, reverse: bool, given: Mapping[str, Array], saved: Sequence[Array], grads: Sequence[Array]
 ) -> dict[str, Array]:
-    """The gradient of each of `given`, from those of the outputs and the last state."""
+    """Return the gradient of each of `given`, from those of the outputs and the last state."""
 
     def split(grad_gates: Array) -> tuple[Array, Array]:
         product = jax.ShapeDtypeStruct((*grad_gates.shape[:-1], len(given["w_hh"])), grad_gates.dtype)

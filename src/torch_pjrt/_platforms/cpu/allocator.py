@@ -35,7 +35,7 @@ def release_freed_memory() -> None:
 
 
 def prefers_own_thread(allocated_bytes: int) -> bool:
-    """Whether a program on one device that allocates this much gains more from `on_this_thread` than from overlap."""
+    """Return whether a program that allocates this much gains more from `on_this_thread` than from overlap."""
     return _keeps_freed_memory and allocated_bytes > _LARGEST_KEPT_BY_THREADS
 
 

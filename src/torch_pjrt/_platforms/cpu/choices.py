@@ -85,7 +85,7 @@ def onednn_multiplies() -> bool:
 
 @functools.cache
 def _processor() -> frozenset[str]:
-    """Its maker and its features."""
+    """Return the processor's maker and its features."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         return frozenset(word for line in lines if line.startswith(("vendor_id", "flags")) for word in line.split())
     return frozenset()

@@ -121,7 +121,7 @@ class _Axis:
         return slice(place * self.dilation, place * self.dilation + self.span, self.stride)
 
     def spread(self, place: int) -> tuple[int, int, int]:
-        """The padding that puts a tap's elements back where they lie in the image."""
+        """Return the padding that puts a tap's elements back where they lie in the image."""
         start = place * self.dilation - self.padding
         return start, self.size - start - self.span, self.stride - 1
 
@@ -134,7 +134,7 @@ class _Axis:
         return jnp.stack([padded[(*[slice(None)] * dim, self.tap(place))] for place in range(self.kernel)], 1)
 
     def fold(self, patches: Array, dim: int) -> Array:
-        """The transpose of padding and `unfold`."""
+        """Return the transpose of padding and `unfold`."""
         if self.tiles and self.kernel > 1:
             tiles = lax.collapse(jnp.moveaxis(patches, 1, dim + 1), dim, dim + 2)
             return _pad(tiles, {dim: (-self.margins[0], -self.margins[1], 0)})
@@ -205,7 +205,7 @@ class _Patches(Convolution):
         return product.reshape(self.weight_shape)
 
     def _patches(self, image: Array) -> Array:
-        """For each group, a row for each weight of a filter and a column for each window."""
+        """Return, for each group, a row for each weight of a filter and a column for each window."""
         axes = _axes(self)
         patches = _padded(jnp.moveaxis(image, 0, -1), axes, 1)
         for axis in reversed(axes):

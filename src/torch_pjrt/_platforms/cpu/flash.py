@@ -123,7 +123,7 @@ def _up_to(part: Any, end: Element | None, dim: int = 2) -> Any:
 
 
 def _cuts(query: Array, key: Array, cuts_rows: bool) -> Iterator[tuple[slice, slice, slice]]:
-    """Of the batch, the keys' heads and the queries. Causality and the keys' gradients need all queries together."""
+    """Yield cuts of the batch, the keys' heads and the queries. Causality and the keys' gradients need all queries."""
     flops = _flops(query, key)
     threads = library.piece_count(flops)
     count = threads * max(1, min(_PIECES_OF_A_THREAD, int(flops / threads / library.LEAST_FLOPS_OF_A_PIECE)))

@@ -17,7 +17,7 @@ def computed_once(x: Array) -> Array:
 
 
 def never_repeated(x: Array) -> Array:
-    """For what XLA takes to be cheap: it would work out a table of sines again for each head of each layer."""
+    """Mark what XLA takes to be cheap: it would work out a table of sines again for each head of each layer."""
     return computed_once(x) if x.dtype.kind == "f" else x
 
 

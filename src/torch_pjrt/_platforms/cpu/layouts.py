@@ -116,7 +116,7 @@ class _Rewriter:
         return test(equation) or (equation.primitive.name == "jit" and self.holds(test, equation.params["jaxpr"].jaxpr))
 
     def shared(self, jaxpr: Jaxpr) -> set[Any]:
-        """What a library or a reduction reads, where XLA would compute it again for its other readers.
+        """Return what a library or a reduction reads, where XLA would compute it again for its other readers.
 
         Each block of a residual network would otherwise add up all the blocks before it.
         """

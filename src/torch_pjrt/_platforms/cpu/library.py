@@ -54,7 +54,7 @@ def lowering_for(devices: Sequence[Any]) -> Iterator[None]:
 
 
 def serves(*operands: Any) -> bool:
-    """Whether `either` could choose the library for arrays like these."""
+    """Return whether `either` could choose the library for arrays like these."""
     return settings.calls_libraries and not any(
         sizes.varies(*x.shape) or 0 in x.shape or not jax.typeof(x).sharding.mesh.empty for x in operands
     )
@@ -72,12 +72,12 @@ def _is_our_program(_module: Any) -> bool:
 
 
 def memory_order(operand: Array) -> tuple[int, ...]:
-    """Within a library's form: how an operand's axes lie in memory, outermost first. Transposing it so is free."""
+    """Return how an operand of a library's form has its axes in memory, outermost first. Transposing it so is free."""
     return next((order for x, order in _orders.get() if x is operand), tuple(range(operand.ndim)))
 
 
 def traced(by_library: Form, operands: Sequence[Any], orders: Sequence[tuple[int, ...]]) -> ClosedJaxpr:
-    """The form for operands of these types that lie in these orders."""
+    """Return the form for operands of these types that lie in these orders."""
 
     def form(*arrays: Array) -> list[Array]:
         token = _orders.set(list(zip(arrays, orders)))
@@ -116,7 +116,7 @@ class View:
         return replace(self, shape=tuple(self.shape[d] for d in dims), strides=tuple(self.strides[d] for d in dims))
 
     def view(self, *shape: int) -> "View":
-        """For one that is row-major."""
+        """Return a row-major view in another shape."""
         return replace(self, shape=shape, strides=_row_major(shape))
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> "View":
@@ -190,12 +190,12 @@ def cost(flops: float, moved_elements: float) -> float:
 
 
 def piece_count(flops: float) -> int:
-    """How many threads this much work is worth."""
+    """Return how many threads this much work is worth."""
     return max(1, min(threads.count(), int(flops / LEAST_FLOPS_OF_A_PIECE)))
 
 
 def cut(size: int, count: int, multiple: int = 1) -> list[slice]:
-    """At most `count` even parts of an axis, each of which starts at a multiple of `multiple`."""
+    """Return at most `count` even parts of an axis, each of which starts at a multiple of `multiple`."""
     units = -(-size // multiple)
     count = min(count, units)
     return [slice(*(min(size, units * edge // count * multiple) for edge in (i, i + 1))) for i in range(count)]

@@ -65,7 +65,10 @@ class OneDnn(Convolution):
         return weight[filters, inputs] if self.groups == 1 else weight[filters]
 
     def _parts(self, cuts: tuple[bool, bool, bool]) -> Iterator[tuple[slice, slice, slice, int]]:
-        """Each piece's images, input channels, filters and number of groups. `cuts` says which axes may be cut."""
+        """Yield each piece's images, input channels, filters and number of groups.
+
+        `cuts` says which axes may be cut.
+        """
         (batch, inputs, *space), filters = self.image_shape, self.weight_shape[0]
         places, taps = math.prod(self.features_shape[2:]), math.prod(self.weight_shape[2:])
 

@@ -12,7 +12,7 @@ _FEWEST_ELEMENTS_WORTH_ORDERING = 1 << 14  # where that only saves a copy
 
 
 def after(earlier: Sequence[Array], arrays: Sequence[Array]) -> list[Array]:
-    """The same values, which XLA takes for new ones that need all of `earlier`."""
+    """Return the same values, which XLA takes for new ones that need all of `earlier`."""
     corners = [array[(0,) * array.ndim].real.astype(jnp.float32) for array in earlier if array.size]
     if not corners:
         return list(arrays)

@@ -62,7 +62,7 @@ def _multiply(
 
     def pieces(a: View, b: View, numbers: View, out: View) -> Iterator[Call]:
         def real_part(matrix: View, dim: int, share: int) -> Any:
-            """With an axis for each factor."""
+            """Return the part that is not padding, with an axis for each factor."""
             part: Any = matrix.unflatten(dim, bounds)
             for factor in range(len(bounds)):
                 edges = [Element(numbers, len(bounds) + share + side) for side in (0, 1)]

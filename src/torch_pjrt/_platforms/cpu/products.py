@@ -150,7 +150,7 @@ def _dense(x: View) -> View | Call:
 def cheapest_parts(
     form: choices.ProductForm, sizes: tuple[int, ...], transposed: Sequence[bool], cuts_inner: bool
 ) -> list[list[slice]]:
-    """The parts of the batch, the rows, the inner axis and the columns, for which the largest piece ends soonest."""
+    """Return the cuts of the batch, rows, inner axis and columns for which the largest piece ends soonest."""
     a_is_transposed, b_is_transposed = transposed
 
     def cost(parts: Sequence[Sequence[slice]]) -> float:

@@ -12,7 +12,7 @@ _processes_on_these_cores = 1
 
 
 def count() -> int:
-    """How many XLA's CPU client has, which reads the same variables."""
+    """Return how many threads XLA's CPU client has, which reads the same variables."""
     chosen = os.environ.get(_THREADS_VARIABLE, os.environ.get("NPROC", ""))
     return max(1, int(chosen) if chosen.isdecimal() else len(os.sched_getaffinity(0)) // _processes_on_these_cores)
 

@@ -16,7 +16,7 @@ from torch_pjrt._runtime.forms import portable
 
 
 def _bitcast(array: Array, dtype: np.dtype) -> Array:
-    """By shifts. A bitcast between widths has a short last axis, which a TPU pads to 128 elements."""
+    """Bitcast by shifts. A bitcast between widths has a short last axis, which a TPU pads to 128 elements."""
     if dtype.itemsize == array.dtype.itemsize:
         return portable(steering.bitcast)(array, dtype)
     flat = array.ravel()

@@ -40,7 +40,7 @@ class Restated:
 
 
 def cpu_takes_less(operator: Operator) -> bool:
-    """Whether no call of the CPU's kernel can stand for this op's calls, so that its meta kernel has to answer."""
+    """Return whether the CPU's kernel cannot stand for this op's calls, so that its meta kernel has to answer."""
     return operator.base in _PLANNED_BY_META
 
 

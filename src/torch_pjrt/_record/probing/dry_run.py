@@ -41,7 +41,7 @@ class _Frame:
     made: list[tuple[Operator, torch.Tensor]] = field(default_factory=list)  # what its calls have returned
 
     def candidates(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        """The new tensors that may be its results. Copies come last, as most are operands made contiguous."""
+        """Return the new tensors that may be its results. Copies come last, as most are operands made contiguous."""
         given = {tensor.untyped_storage()._cdata for tensor in tensors_in(arguments)}
         made = sorted(self.made, key=lambda pair: pair[0].base == "clone")
         return [t for maker, t in made if not maker.returns_view and t.untyped_storage()._cdata not in given]
@@ -107,7 +107,7 @@ class DryRun(internals.TorchDispatchMode):
             self._frames.pop()
 
     def _results(self, frame: _Frame, arguments: list[Any]) -> list[Any]:
-        """For a kernel that stopped before it returned them."""
+        """Work out the results of a kernel that stopped before it returned them."""
         operator, candidates = frame.operator, frame.candidates(arguments)
         rule = shape_rules.rules.get(operator.base)
         if rule is None and _is_structured(operator):

@@ -40,7 +40,7 @@ class Outcome:
 
 
 def probe(operator: Operator, arguments: Sequence[Any], needs_real_data: bool = False) -> Outcome:
-    """Raises what the CPU would raise, unless CUDA would not. With `needs_real_data`, no dummy data is valid input."""
+    """Raise what the CPU would raise, unless CUDA would not. With `needs_real_data`, no dummy data is valid input."""
     restated = cuda_forms.for_cpu(operator, arguments)
     if restated is None:
         return _probe(operator, arguments, needs_real_data)
@@ -72,7 +72,7 @@ def _probe(operator: Operator, arguments: Sequence[Any], needs_real_data: bool) 
 
 
 def measure(operator: Operator, arguments: Sequence[Any]) -> tuple[int, Outcome | None]:
-    """The elements of the largest tensor that a real run would need, and its outcome if a dry run can tell."""
+    """Return the elements of the largest tensor that a real run would need, and its outcome if a dry run can tell."""
     run, outcome = DryRun(asks_meta=False), None
     try:
         outcome = _dry(run, operator, arguments)
@@ -109,7 +109,7 @@ def _dummies(operator: Operator, arguments: Sequence[Any], make: Callable[[torch
 
 
 def _shared_storages(operator: Operator, arguments: Sequence[Any]) -> set[int]:
-    """The ids of the storages behind more than one operand, if the op writes."""
+    """Return the ids of the storages behind more than one operand, if the op writes."""
     storage_ids = [native.locate(tensor)[0] for tensor in tensors_in(arguments) if tensor.is_xla and operator.written]
     return {storage_id for storage_id in storage_ids if storage_ids.count(storage_id) > 1}
 
@@ -131,7 +131,7 @@ def _filled(fill: int, shared: set[int]) -> Callable[[torch.Tensor], torch.Tenso
 
 
 def on_cpu(operator: Operator, arguments: Sequence[Any]) -> Outcome:
-    """Runs the kernel on dummies of the operands' own sizes, however large."""
+    """Run the kernel on dummies of the operands' own sizes, however large."""
 
     def attempt(fill: int) -> Outcome:
         dummies = _dummies(operator, arguments, _filled(fill, _shared_storages(operator, arguments)))

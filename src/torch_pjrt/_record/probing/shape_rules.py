@@ -188,7 +188,10 @@ def _batch_norm(x: Tensor, *rest: Any) -> Any:
 
 
 def _convolution_layout(x: Tensor, weight: Tensor, bias: Any, *options: Any) -> Callable[[Sequence[int]], Tensor]:
-    """Makes tensors in the memory format of the backend that the CPU picks. One dimension is served as two."""
+    """Return a maker of tensors in the memory format of the backend that the CPU picks.
+
+    One dimension is served as two.
+    """
     backend = internals.select_conv_backend(_like(x) if x.ndim == 3 else x, weight, bias, *options)
     if x.ndim != 3:
         layout = internals.conv_determine_backend_memory_format(x, weight, backend)

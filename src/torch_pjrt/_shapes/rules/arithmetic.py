@@ -41,7 +41,7 @@ def _bitcast(site: Site, x: Padded, **_: Any) -> Padded:
 
 
 def identity_of(operation: str, dtype: np.dtype) -> Any:
-    """The value that changes no result of a reduction, by the end of its primitive's name."""
+    """Return the value that changes no result of a reduction, by the end of its primitive's name."""
     if operation.endswith(("max", "min", "logsumexp")):
         is_min = operation.endswith("min")
         if jnp.issubdtype(dtype, np.integer):
@@ -106,7 +106,7 @@ def _product(site: Site, a: Padded, b: Padded, dimension_numbers: Any, **_: Any)
 
 
 def _product_without_padding(site: Site, a: Padded, b: Padded, dimension_numbers: Any) -> Any:
-    """For two matrices, of which only the first one's rows or the summed axis has padding, if a library takes them."""
+    """Return a library's product of two matrices, of which only the first one's rows or the summed axis has padding."""
     (a_summed, b_summed), (a_batch, _) = dimension_numbers
     if a_batch or len(a_summed) != 1 or not len(a.axes) == len(b.axes) == 2 or not is_full(b.axes[1 - b_summed[0]]):
         return None

@@ -90,7 +90,7 @@ class Padded:
 
 
 def unused(dtype: np.dtype) -> np.ndarray:
-    """What new padding holds. Any value would do."""
+    """Return what new padding holds. Any value would do."""
     return np.zeros((), dtype)
 
 
@@ -116,7 +116,7 @@ class Bounds:
         return self.range(size).high
 
     def value(self, size: Any) -> Any:
-        """As a number that the program can compute with."""
+        """Return the size as a number that the program can compute with."""
         if not varies(size):
             return size
         is_wide = max(map(abs, vars(self.range(size)).values())) > np.iinfo(INDEX).max
@@ -133,12 +133,12 @@ class Bounds:
                 self._layouts.setdefault(size_of(axis), axis)
 
     def prefer_like(self, size: Any, other: Any) -> None:
-        """For two sizes that have the same value."""
+        """Pad a size as another is padded that has the same value."""
         if varies(size) and varies(other):
             self._layouts.setdefault(size, (Factor(size, bound_of(self.axis(other))),))
 
     def axis(self, size: Any) -> Axis:
-        """For a new array."""
+        """Return the axis for a new array."""
         if not varies(size):
             return full_axis(size)
         return self._layouts.get(size) or (Factor(size, max(1, self.upper(size))),)
@@ -147,7 +147,7 @@ class Bounds:
         return axis_of([Factor(size, bound_of(self.axis(size)))])
 
     def positions(self, axis: Axis) -> Array:
-        """The true index of each place. In the padding it means nothing."""
+        """Return the true index of each place. In the padding it means nothing."""
         bounds = [factor.bound for factor in axis] or [1]
         if math.prod(bounds) > np.iinfo(INDEX).max:
             raise NoRule("an axis is too long")
@@ -174,14 +174,14 @@ class Bounds:
         return Padded(lax.select(mask, x.array, lax.full(mask.shape, fill, x.dtype)), x.axes)
 
     def laid_out(self, x: Padded, dim: int, axis: Axis) -> Padded:
-        """The same elements along `axis`, whose size has the same value."""
+        """Return the same elements along `axis`, whose size has the same value."""
         old = x.axes[dim]
         if len(old) <= 1 and len(axis) <= 1:
             return x.with_axis(resized(x.array, dim, bound_of(axis)), dim, axis)
         return x.with_axis(x.array, dim, axis) if old == axis else self.taken(x, dim, self.positions(axis), axis)
 
     def taken(self, x: Padded, dim: int, positions: Array, axis: Axis) -> Padded:
-        """The elements at these true indices, as an array along `axis`."""
+        """Return the elements at these true indices, as an array along `axis`."""
         places: Any = 0
         stride = 1
         for factor in reversed(x.axes[dim][1:]):
@@ -208,7 +208,7 @@ class Bounds:
         return a, b
 
     def aligned(self, operands: Sequence[Padded], dims: Iterable[int] | None = None) -> list[Padded]:
-        """With equal axes, apart from those of size 1 and from scalars."""
+        """Return the arrays with equal axes, apart from those of size 1 and from scalars."""
         operands = list(operands)
         for dim in range(max(len(x.axes) for x in operands)) if dims is None else dims:
             places = [place for place, x in enumerate(operands) if x.axes and x.axes[dim]]

@@ -127,7 +127,7 @@ def as_range(expression: Any, ranges: Mapping[str, Range]) -> Range:
 
 
 def with_names(message: str) -> str:
-    """With the variables called as `explain()` calls them."""
+    """Return the text with the variables called as `explain()` calls them."""
     return re.sub(r"_size(?=\d)", "n", message)
 
 

@@ -16,7 +16,7 @@ _UNORDERED = {"unique_indices": False, "indices_are_sorted": False}
 
 
 def _held_within(bounds: Bounds, indices: Array, largest: Sequence[Any], mode: Any) -> Array:
-    """With what is beyond the true sizes treated as XLA treats what is beyond an array."""
+    """Treat indices beyond the true sizes as XLA treats those beyond an array."""
     if mode == _Mode.PROMISE_IN_BOUNDS or not varies(*largest):
         return indices
     limits = jnp.stack([jnp.asarray(bounds.value(size), indices.dtype) for size in largest])
@@ -96,7 +96,7 @@ def _scatter(
 def _without_effect(
     site: Site, x: Padded, places: Array, updates: Padded, spanned: list[int], dims: list[int]
 ) -> Padded:
-    """For windows whose padding would land on real elements."""
+    """Take the effect from windows whose padding would land on real elements."""
     numbers, name = site.params["dimension_numbers"], site.primitive.name
     if name.endswith(("add", "sub", "mul")):
         return site.bounds.filled(updates, dims, int(name.endswith("mul")))

@@ -34,7 +34,7 @@ def _regrouped(x: Padded, axes: Sequence[Axis]) -> Padded:
 
 
 def _quotient(size: Any, divisor: Any) -> Any:
-    """None unless it is exact for every value."""
+    """Return the quotient, or None unless it is exact for every value."""
     if varies(divisor) and not varies(size):
         return None
     quotient, remainder = divmod(size, divisor)
@@ -42,7 +42,7 @@ def _quotient(size: Any, divisor: Any) -> Any:
 
 
 def _split(axis: Axis, shape: Sequence[Any]) -> list[Axis] | None:
-    """The axes of `shape`, if the padding can stay where it is."""
+    """Return the axes of `shape`, if the padding can stay where it is."""
     factors, axes = list(axis), []
     for size in reversed(shape[1:]):
         own: list[Factor] = []
@@ -118,7 +118,7 @@ def placed(bounds: Bounds, x: Padded, update: Padded, starts: Sequence[Any]) -> 
 
 
 def padded_along(bounds: Bounds, x: Padded, dim: int, fill: Any, low: Any, gap: int, size: Any) -> Padded:
-    """As `lax.pad` on one axis, which ends with this size."""
+    """Do what `lax.pad` does on one axis, which ends with this size."""
     x, axis = bounds.filled(bounds.compact(x, [dim]), [dim], fill), bounds.compact_axis(size)
     spread = max(0, (x.array.shape[dim] - 1) * (gap + 1) + 1)
     shifts = bounds.range(low)

@@ -21,7 +21,7 @@ def _require_fixed(*settings: Sequence[Any]) -> None:
 
 
 def _widths(low: int, length: int, windows: Axis, window: int, stride: int) -> tuple[int, int]:
-    """The op's own padding, such that it has as many windows as their axis has places."""
+    """Return the op's own padding, such that it has as many windows as their axis has places."""
     return low, (bound_of(windows) - 1) * stride + window - low - length
 
 
@@ -70,7 +70,7 @@ def _convolution(
 def _slide(
     bounds: Bounds, operands: Sequence[Padded], fills: Sequence[Any], shape: Sequence[Any], params: dict[str, Any]
 ) -> tuple[list[Padded], tuple[Axis, ...], tuple[tuple[int, int], ...]]:
-    """The operands made ready, the axes of their windows, and the op's own padding."""
+    """Return the operands made ready, the axes of their windows, and the op's own padding."""
     sizes, strides, padding = params["window_dimensions"], params["window_strides"], params["padding"]
     spread, dilations = (params.get(name, [1] * len(shape)) for name in ("base_dilation", "window_dilation"))
     _require_fixed(sizes, strides, spread, dilations, [low for low, _ in padding])
