@@ -229,7 +229,7 @@ def test_a_padded_product_takes_its_true_sizes(function, shapes, form, width, ke
     monkeypatch.setattr(choices, "for_product", lambda *_: form)
     if form == "portable":
         monkeypatch.setattr(library, "either", lambda _, portable, operands, __: portable(*operands))
-    for batch, length in [(7, 29), (6, 31), (5, 23), (7, 19), (3, 2), (2, 5)]:
+    for batch, length in [(7, 29), (6, 31), (5, 23), (4, 27), (7, 19), (3, 2), (2, 5)]:
         assert_exact(function, *(whole_numbers(*shape) for shape in shapes(batch, length, width)))
     assert torch_pjrt.metrics().padded_runs >= 4
     assert ("product_of_any_size" in kernels) == (form != "portable")

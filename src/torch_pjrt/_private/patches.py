@@ -12,6 +12,7 @@ from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 
+import torch  # noqa: F401 (TorchScript compiles a wrapped function's source with this module's globals)
 import wrapt
 
 TARGETS = """

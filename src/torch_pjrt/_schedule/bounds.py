@@ -5,9 +5,10 @@ size that keeps coming back gets an exact program.
 """
 
 import contextlib
+import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from torch_pjrt._ir.array_types import ArrayType
 from torch_pjrt._schedule.blocks import size_of
@@ -44,7 +45,7 @@ class _Costs:
         copied = (work for s, each, work in self._copies if not is_padded_as(each, s, bounds, self.variables))
         return self.running(bounds) + sum(copied)
 
-    def like_inputs(self, bounds: list[int]) -> Sizes:
+    def like_inputs(self, bounds: list[int], outgrown: Collection[int] = ()) -> Sizes:
         """Return these bounds, but with those that padded inputs have, unless their padding costs more than a copy."""
         copying = defaultdict[int, Counter[int]](Counter)  # by variable and bound
         for storage, each, work in self._copies:
@@ -55,7 +56,10 @@ class _Costs:
         for variable, works in copying.items():
             ((bound, work),) = works.most_common(1)
             kept, saved = [*bounds[:variable], bound, *bounds[variable + 1 :]], work - works[bounds[variable]]
-            if self.running(kept) <= self._policy.growth_to_keep_bounds * self.running(bounds) + saved:
+            if (
+                bound not in outgrown
+                and self.running(kept) <= self._policy.growth_to_keep_bounds * self.running(bounds) + saved
+            ):
                 bounds = kept
         return tuple(bounds)
 
@@ -141,4 +145,8 @@ def _roomy(costs: _Costs, family: Family, request: Request, policy: Policy) -> S
         bounds = [top if capped else rounded_up(top * headroom, 4) for top, capped in zip(most, is_capped)]
         if costs.running(bounds) <= max(growth * costs.running(most), costs.idle // 4):
             break
-    return costs.like_inputs(bounds)
+    # A size that is one more than another, as a cache's is after a token, gets the same bound, to be fed back as it is.
+    for shorter, longer in itertools.permutations(range(len(bounds)), 2):
+        if all(size + 1 == other for size, other in zip(costs.fit.seen[shorter], costs.fit.seen[longer])):
+            bounds[shorter] = bounds[longer] = max(bounds[shorter], bounds[longer])
+    return costs.like_inputs(bounds, {bound for bucket in family.buckets for bound in bucket.bounds})
