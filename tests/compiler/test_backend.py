@@ -43,6 +43,30 @@ def test_a_graph_is_recorded_as_one_node():
     assert len(recorder.tape_for(0)) == 1
 
 
+def test_a_loop_over_a_large_function_runs_one_program_for_each_turn(change_policy):
+    change_policy(smallest_compiled_alone=4)
+    step, cache = torch.compile(lambda x, cache: cache.add_(x.sin()).cos(), backend="pjrt"), torch.zeros(3).to("xla")
+    expected, total = torch.ones(3), torch.zeros(3)
+    x = expected.to("xla")
+    for turns in (2, 5, 9):
+        torch_pjrt.reset_metrics()
+        for _ in range(turns):
+            x, expected = step(x, cache), total.add_(expected.sin()).cos()
+        assert torch_pjrt.metrics().executions == turns
+    assert torch_pjrt.metrics().compiles == 0
+    torch.testing.assert_close(x.cpu(), expected)
+
+
+def test_a_training_loop_that_never_reads_is_not_unrolled(change_policy):
+    change_policy(smallest_compiled_alone=4)
+    loss, weight = torch.compile(lambda w: w.sin().square().sum(), backend="pjrt"), torch.ones(3).to("xla")
+    weight.requires_grad_()
+    for _ in range(9):
+        (gradient,) = torch.autograd.grad(loss(weight), weight)
+        weight.detach().sub_(gradient, alpha=0.1)
+    assert (torch_pjrt.metrics().compiles, torch_pjrt.metrics().executions) == (1, 8)
+
+
 def test_input_mutation_and_aliased_results():
     def mutate(x):
         x[0].mul_(2)

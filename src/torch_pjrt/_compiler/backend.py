@@ -1,9 +1,11 @@
 """The torch.compile backend "pjrt".
 
 Each graph from AOTAutograd is captured once, and from then on recorded as a single node. So the
-forward pass, the backward pass and an uncompiled optimizer still end up in one XLA program.
+forward pass, the backward pass and an uncompiled optimizer still end up in one XLA program. Outside training,
+a large function is a program of its own.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +18,8 @@ from torch_pjrt._compiler import regions
 from torch_pjrt._compiler.index_proofs import IndexProof
 from torch_pjrt._device import dispatch
 from torch_pjrt._device.functions import ArrayFunction
+from torch_pjrt._execute import scheduling
+from torch_pjrt._ir.graph import BACKWARD, FORWARD
 from torch_pjrt._ir.views import View
 from torch_pjrt._lowering.table import Lowering
 from torch_pjrt._private import internals
@@ -48,7 +52,29 @@ def pjrt(
     backend = internals.aot_autograd(
         fw_compiler=compile_graph, bw_compiler=compile_backward, keep_inference_input_mutations=False
     )
-    return backend(graph, example_inputs)
+    compiled = backend(graph, example_inputs)
+    if not native.device_count() or len(graph.graph.nodes) < scheduling.policy().smallest_compiled_alone:
+        return compiled
+    is_trained = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in example_inputs)
+    return functools.partial(_starting_a_turn if is_trained else _alone, compiled)
+
+
+def _alone(compiled: Callable[..., Any], *inputs: Any) -> Any:
+    """Run a large function as a program of its own, which then serves any loop around it."""
+    if recorder.phase() != FORWARD:  # it is a part of a training step
+        return compiled(*inputs)
+    recorder.automatic_cut("a large compiled function began")
+    results = compiled(*inputs)
+    recorder.automatic_cut("a large compiled function ended")
+    return results
+
+
+def _starting_a_turn(compiled: Callable[..., Any], *inputs: Any) -> Any:
+    """Run a forward pass, but not in one program with an earlier turn's backward pass."""
+    tapes = recorder.current().tapes.values()
+    if recorder.phase() == FORWARD and any(BACKWARD in tape.recording.phases() for tape in tapes):
+        recorder.automatic_cut("a large compiled function began after a backward pass")
+    return compiled(*inputs)
 
 
 def _keep_recomputation_apart(graph: GraphModule) -> None:

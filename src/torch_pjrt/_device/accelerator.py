@@ -19,6 +19,7 @@ def use_as_accelerator() -> bool:
     patches.apply("torch._C:_get_accelerator", _in_place_of(_device))
     for name, function in _FUNCTIONS.items():
         patches.apply(f"torch._C:_accelerator_{name}", _in_place_of(function))
+    torch.accelerator.Graph = module.XLAGraph
     torch.get_device_module.cache_clear()
     torch.Stream, torch.Event = _on_xla_by_default(torch.Stream), _on_xla_by_default(torch.Event)  # type: ignore[misc]
     return True

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_pjrt._device.dynamo import hidden_from_dynamo
+from torch_pjrt._device.graphs import XLAGraph, graph, is_current_stream_capturing
 from torch_pjrt._device.streams import Device as _Device
 from torch_pjrt._device.streams import Event, Stream, StreamContext, current_stream, default_stream, set_stream, stream
 from torch_pjrt._device.streams import after_start as _after_start
@@ -17,6 +18,7 @@ __all__ = [
     "Event",
     "Stream",
     "StreamContext",
+    "XLAGraph",
     "current_device",
     "current_stream",
     "default_generators",  # noqa: F822 (see __getattr__)
@@ -27,8 +29,10 @@ __all__ = [
     "get_device_name",
     "get_rng_state",
     "get_rng_state_all",
+    "graph",
     "initial_seed",
     "is_available",
+    "is_current_stream_capturing",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",

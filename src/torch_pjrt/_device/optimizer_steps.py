@@ -176,6 +176,8 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs
         return None
     if not any(getattr(p, "is_xla", False) for group in optimizer.param_groups for p in group["params"]):
         return None
+    if recorder.current().is_capturing_step and not all(g.get("capturable", True) for g in optimizer.param_groups):
+        raise RuntimeError(f"To capture its step in a graph, make the {type(optimizer).__name__} with capturable=True.")
     if not getattr(recorder.current().updates, "running", None):
         recorder.raise_due("optimizer.step() must not begin after an error")
     with native.Lock():
@@ -215,7 +217,11 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if updates is not None:
             updates.end_abandoned()
             if updates.running and updates.running[-1].frame is sys._getframe(1):
+                is_first = updates.running[-1].is_first
                 updates.end()
+                if is_first and recorder.current().is_capturing_step and any(optimizer.state.values()):
+                    optimizer.state.clear()
+                    raise RuntimeError("Take one optimizer step before the capture, or each replay would be the first.")
         sparse.make_momentum_dense(optimizer)
         sharding.lay_out_state_like_parameters(optimizer)
         recorder.automatic_cut("optimizer.step() finished")

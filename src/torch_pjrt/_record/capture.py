@@ -86,8 +86,8 @@ class Segment:
 
 
 @contextlib.contextmanager
-def _private_tapes(has_good_indices: bool) -> Iterator[dict[int, native.Tape]]:
-    """They are this thread's, so a backward pass has to run on it. A signal handler's ops must not reach them."""
+def private_tapes(has_good_indices: bool) -> Iterator[dict[int, native.Tape]]:
+    """Record on tapes that never run. A backward pass must stay on this thread, and signal handlers are held back."""
     captures = recorder.current().captures
     with native.Lock(), torch.autograd.set_multithreading_enabled(False):
         was_paused, trusted = native.pause_draws(True), native.trust_indices(has_good_indices)
@@ -119,7 +119,7 @@ def capture(
     With `has_good_indices`, the caller vouches for every index, and none is checked.
     """
     outer = [tapes[device] for tapes in recorder.current().captures if device in tapes]
-    with _private_tapes(has_good_indices) as tapes:
+    with private_tapes(has_good_indices) as tapes:
         tape = recorder.tape_for(device)
 
         def source_of(storage: int) -> int:

@@ -13,12 +13,13 @@ from torch_pjrt._execute.jobs import Cut, Job
 from torch_pjrt._execute.state import Queue, state_of
 from torch_pjrt._execute.values import Value, without_padding
 from torch_pjrt._ir.array_types import POISONED
-from torch_pjrt._ir.graph import Graph
+from torch_pjrt._ir.graph import FORWARD, Graph
 from torch_pjrt._ir.plans import Constraint, fence
 from torch_pjrt._passes import loops
 from torch_pjrt._record import endings
 from torch_pjrt._runtime import events, settings
 from torch_pjrt._runtime.options import Options
+from torch_pjrt._runtime.source import Line
 from torch_pjrt._schedule import overlap
 from torch_pjrt._schedule.schedules import ANY, Allowed
 from torch_pjrt._shim import native
@@ -53,6 +54,7 @@ class Recorder:
         self.tapes: dict[int, native.Tape] = {}  # by device
         self.queues: dict[int, Queue] = {}
         self.captures: list[dict[int, native.Tape]] = []  # private tapes, of which the last are recorded on
+        self.is_capturing_step = False  # for `torch.xla.graph`, whose inputs are not constants
         self.rules = Rules()
         self.regions: list[Any] = []
         self.updates: Any = None  # its optimizers' steps, which are undone if they follow a failure
@@ -92,7 +94,7 @@ class Recorder:
 
     def enqueue(self, device: int, reason: str, is_for_collective: bool = False) -> None:
         """Turn a tape into a job. Hold the device's lock. Any thread may call it."""
-        tape, queue, rules = self.tapes[device], self.queues[device], self.rules
+        tape, queue = self.tapes[device], self.queues[device]
         if not len(tape):
             return native.release_dead()
         start, has_checks = tape.start, tape.has_checks
@@ -102,15 +104,31 @@ class Recorder:
             return native.stop_reading(recording.inputs)
         graphs, inputs = queue.state.graphs, recording.inputs
         graph = graphs.find(key) or graphs.put(key, Graph.of(recording.nodes(), len(inputs), kept))
-        options = Recorder.process_wide_options if rules.options is None else rules.options
-        cut = Cut(device, options, rules.name, recording.line, start, is_for_collective)
-        places, allowed = range(len(graph.nodes)), ANY if rules.name is None else Allowed.PADDING
-        job = Job(cut, graph, recording.numbers, inputs, donatable, outputs, places, allowed)
-        queue.jobs.append(job)
-        if rules.on_job is not None:
-            rules.on_job(job)
+        job = Job(
+            self.cut_at(device, start, recording.line, is_for_collective),
+            graph,
+            recording.numbers,
+            inputs,
+            donatable,
+            outputs,
+            range(len(graph.nodes)),
+            ANY,
+        )
+        self.submit(job, reason)
+
+    def cut_at(self, device: int, start: int, line_at: Callable[[int], Line], is_for_collective: bool = False) -> Cut:
+        options = Recorder.process_wide_options if self.rules.options is None else self.rules.options
+        return Cut(device, options, self.rules.name, line_at, start, is_for_collective)
+
+    def submit(self, job: Job, reason: str) -> None:
+        """Queue a job. Hold the device's lock."""
+        if job.cut.region is not None:
+            job.allowed &= Allowed.PADDING
+        self.queues[job.cut.device].jobs.append(job)
+        if self.rules.on_job is not None:
+            self.rules.on_job(job)
         if events.listeners:
-            events.report("cut", f"{reason}, with {len(places)} ops pending")
+            events.report("cut", f"{reason}, with {len(job.places)} ops pending")
 
     def raise_failure(self, device: int) -> None:
         """Raise the failure that has come to light, if one has. The device then takes updates again."""
@@ -235,6 +253,11 @@ def before_backward() -> None:
                 recorder.cut("the forward pass can run while the backward pass is recorded", device)
 
 
+def phase() -> int:
+    native.set_phase(now := native.set_phase(FORWARD))
+    return now
+
+
 def uses_mesh(tape: native.Tape) -> bool:
     types = {value.type for value in tape.recording.inputs}
     return any(each is not None and each.on_mesh for each in types) or Constraint in map(type, tape.recording.plans())
@@ -286,7 +309,9 @@ def padded_value_of(storage: int, device: int, reason: str) -> Value:
     """Return what `value_of` does, but leave any padding on its array."""
     recorder = current()
     queue, tape = recorder.queue(device), recorder.tapes[device]
-    if recorder.captures and (is_pending(storage, device) or getattr(native.stored(storage), "type", None) is None):
+    if recorder.is_capturing_step or (
+        recorder.captures and (is_pending(storage, device) or getattr(native.stored(storage), "type", None) is None)
+    ):
         recorder.cut(reason)
     for attempt in itertools.count():
         may_fail = tape.has_checks and recorder.rules.automatic_cuts and not recorder.captures

@@ -40,6 +40,9 @@ class Policy:
     smallest_excess: int = 32 << 20
     excess_share: float = 0.5
 
+    # A compiled function with this many nodes is not unrolled with the loop around it.
+    smallest_compiled_alone: int = 64
+
     # A forward pass starts early if the device needs between these multiples of the host's time for it.
     overlap_range: tuple[float, float] = (0.5, 4)
 

@@ -25,6 +25,7 @@ class Tape:
     """See csrc/tape.h. Storages are given by their ids."""
 
     recording: Recording
+    input_storages: list[int]  # only of a private tape
     start: int
     has_checks: bool
     has_forward_checks: bool
@@ -106,6 +107,8 @@ def release_dead() -> None:
     """Drop the values of the storages that have died."""
 
 def is_stored(value: Value) -> bool: ...
+def is_donatable(value: Value) -> bool: ...
+def is_alive(storage: int) -> bool: ...
 def start_reading(values: Sequence[Value]) -> None: ...
 def stop_reading(values: Sequence[Value]) -> None: ...
 def note_contents(storage: int, host: torch.Tensor, may_keep: bool) -> None:

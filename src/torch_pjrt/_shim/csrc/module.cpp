@@ -124,6 +124,8 @@ static void bind_values(py::module_& m) {
   m.def("writer", [](int64_t storage) { return block_of(storage).writer; }, py::return_value_policy::reference);
   m.def("release_dead", [] { Discards().unstore_orphans(); });
   m.def("is_stored", [](py::handle value) { return bool(Value::from(value)->stored); });
+  m.def("is_donatable", [](py::handle value) { return is_donatable(*Value::from(value)); });
+  m.def("is_alive", [](int64_t storage) { return Allocator::instance().alive(storage) != nullptr; });
   m.def("start_reading", [](const py::sequence& values) {
     for (const auto value : py::iter(values)) Value::from(value)->readers++;
   });
@@ -166,7 +168,8 @@ static void bind_tapes(py::module_& m) {
   py::class_<Tape>(m, "Tape", py::module_local())
       .def(py::init<bool>())
       .def_readonly("recording", &Tape::recording)
-      .def_readonly("start", &Tape::start)
+      .def_readonly("input_storages", &Tape::input_storages)
+      .def_readwrite("start", &Tape::start)
       .def_readonly("has_checks", &Tape::has_checks)
       .def_readonly("has_forward_checks", &Tape::has_forward_checks)
       .def_readwrite("review_at", &Tape::review_at)

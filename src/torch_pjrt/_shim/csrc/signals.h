@@ -2,6 +2,7 @@
 //
 // A handler runs between any two bytecodes, and may use the device or raise. Python has no way to mask
 // them, so they are swapped for one that only takes notes, and are called at the next safe point.
+// A thread's own mask does not serve: the signal would go to another thread, and Python would still run the handler.
 #pragma once
 
 #include <csignal>

@@ -82,10 +82,14 @@ struct Recording {
   }
 };
 
+// Whether the one job that reads the value is the last that ever can.
+inline bool is_donatable(const Value& value) { return !value.stored && !value.is_shared && value.readers == 1; }
+
 class Tape {
  public:
   const bool is_private;  // it belongs to a capture: it never runs, and storages do not know of it
   Recording recording;
+  std::vector<int64_t> input_storages;  // of a private tape: the id of each input's storage
   int64_t start = 0;  // how many nodes were cut off before
   size_t review_at = SIZE_MAX;
   py::object cut_before = py::none();
@@ -126,6 +130,7 @@ class Tape {
     if (!block.value) (block.value = Value::make())->stored = true;
     const int place = input_places_.size();
     recording.inputs.append(py::handle(block.value->object()));
+    if (is_private) input_storages.push_back(block.id);
     block.value->readers++;
     input_places_.emplace(block.value, place);
     return ~place;
@@ -133,8 +138,7 @@ class Tape {
 
   void append(py::handle plan, c10::ArrayRef<Block*> operands, c10::ArrayRef<Block*> targets, Line line, int phase) {
     for (auto* block : operands) recording.sources.push_back(source_of(*block));
-    recording.entries.push_back({py::reinterpret_borrow<py::object>(plan), std::move(line), recording.sources.size(),
-                                 is_private ? 0 : phase});
+    recording.entries.push_back({py::reinterpret_borrow<py::object>(plan), std::move(line), recording.sources.size(), phase});
     for (auto* block : targets) {
       written_[block->id] = produced_++;
       if (!is_private) block->writer = this;
@@ -185,8 +189,7 @@ class Tape {
     }
     discards.unstore_orphans();
     for (size_t place = 0; place < taken.inputs.size(); place++) {
-      const auto* value = Value::from(PyList_GET_ITEM(taken.inputs.ptr(), place));
-      if (!value->stored && !value->is_shared && value->readers == 1) donatable.append(place);
+      if (is_donatable(*Value::from(PyList_GET_ITEM(taken.inputs.ptr(), place)))) donatable.append(place);
     }
     start += taken.entries.size();
     written_.clear(), input_places_.clear();
