@@ -5,6 +5,7 @@ run again, so a run that was interrupted goes on where it was.
 """
 
 import argparse
+import configparser
 import contextlib
 import hashlib
 import json
@@ -14,6 +15,7 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -48,8 +50,21 @@ def parts_for(platform):
         yield Part(f"speed-{name}", ("benchmarks/card.py", name, "--baseline", platform), runs_alone=True)
 
 
-def environment_for(platform):
-    paths = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+def with_entry_points(folder):
+    """Return a folder that announces the package's entry points, as an installation would."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    entries = configparser.ConfigParser()
+    entries.read_dict(project["entry-points"])
+    (info := folder / "site" / "torch_pjrt-0.dist-info").mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
+    with (info / "entry_points.txt").open("w") as file:
+        entries.write(file)
+    return info.parent.resolve()
+
+
+def environment_for(platform, folder):
+    ours = [str(ROOT / "src"), str(with_entry_points(folder))]
+    paths = os.pathsep.join(filter(None, [*ours, os.environ.get("PYTHONPATH")]))
     shared = {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
     chosen = {"JAX_PLATFORMS": platform, "TEST_PLATFORM": platform, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     return os.environ | shared | chosen
@@ -141,7 +156,8 @@ def main(arguments=None):
         return results.get(part.name, {}).get("outcome") != "passed"
 
     due = [first, *(part for part in others if part in chosen and is_due(part))]
-    with contextlib.closing(results_of(due, options.jobs, options.folder, environment_for(options.platform))) as found:
+    environment = environment_for(options.platform, options.folder)
+    with contextlib.closing(results_of(due, options.jobs, options.folder, environment)) as found:
         for name, results[name] in found:
             journal.write_text(json.dumps({stamp: results}))
             page.write_text(report(options.platform, parts, results))

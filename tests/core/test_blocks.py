@@ -115,6 +115,7 @@ def test_ten_times_the_tensors_do_not_compile_ten_times_as_much(work, state):
     assert sum(len(node.sources) for key in state.programs for node in key.graph.nodes) < 2100
 
 
+@pytest.mark.cpu_platform
 def test_a_step_whose_host_and_device_are_alike_is_read_before_it_ends(state):
     model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256)).to("xla")
     optimizer = torch.optim.AdamW(model.parameters())

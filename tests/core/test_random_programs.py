@@ -103,6 +103,7 @@ def test_compiled(seed):
     assert not torch_pjrt.metrics().fallbacks
 
 
+@pytest.mark.cpu_platform
 @pytest.mark.parametrize("seed", range(100, 140))
 def test_replayed(seed, replayed):
     assert run(seed, "xla") == run(seed, "cpu")

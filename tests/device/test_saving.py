@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -105,3 +106,15 @@ def test_saving_and_loading_compile_nothing():
     state = reloaded(tied_model().state_dict())
     assert state["1.bias"].cpu().shape == (5,)
     assert torch_pjrt.metrics().compiles == 0
+
+
+def test_a_distributed_checkpoint_is_saved_where_cuda_is_available(monkeypatch, tmp_path):
+    from torch.distributed import checkpoint
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(checkpoint.filesystem, "_get_device_module", lambda _: mock.MagicMock())
+    checkpoint.save({"x": torch.arange(5.0).to("xla") * 2}, checkpoint_id=tmp_path, no_dist=True)
+    monkeypatch.undo()
+    checkpoint.load(state := {"x": torch.zeros(5)}, checkpoint_id=tmp_path, no_dist=True)
+    assert state["x"].tolist() == [0, 2, 4, 6, 8]

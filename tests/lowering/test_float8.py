@@ -4,7 +4,7 @@ from math import inf, nan
 
 import pytest
 import torch
-from support import assert_matches_cpu
+from support import ON_CPU_PLATFORM, assert_matches_cpu
 
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz, torch.float8_e8m0fnu]
 each_type = pytest.mark.parametrize("dtype", FLOAT8, ids=str)
@@ -19,6 +19,8 @@ def test_rounding_overflow_and_nan(dtype):
     normal = singles[~(singles.abs() < torch.finfo().tiny)]
     sources = [singles, normal.double() * (1 + 2**-40), halves.view(torch.float16), halves.view(torch.bfloat16)]
     sources += [torch.arange(-70000, 70000), BYTES > 7, *map(BYTES.view, FLOAT8)]
+    if not ON_CPU_PLATFORM:  # a GPU's casts drop the sign of a NaN
+        sources = [torch.where(x != x, torch.nan, x.double()).to(x.dtype) for x in sources]
     assert_matches_cpu(lambda *xs: [x.to(dtype).view(torch.uint8) for x in xs], *sources)
 
 

@@ -24,6 +24,7 @@ def install() -> None:
     patches.apply("torch.export:save", _save_exported)
     patches.apply("torch.package:PackageExporter.__init__", _open_package)
     patches.apply("torch.distributed.checkpoint.state_dict_saver:_save_state_dict", _save_state)
+    patches.apply("torch.distributed.checkpoint.filesystem:_OverlappingCpuLoader.__init__", _load_to_host)
 
 
 def _save(original: Original, obj: Any, f: Any, pickle_module: ModuleType = pickle, *args: Any, **kwargs: Any) -> Any:
@@ -50,6 +51,11 @@ def _open_package(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _save_state(original: Original, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     _require_values(_tensors_in(state_dict))
     return original(state_dict, *args, **kwargs)
+
+
+def _load_to_host(original: Original, loader: Any, resolve: Original, *args: Any, **kwargs: Any) -> None:
+    """torch picks this loader wherever CUDA is available, and it moves only CUDA's tensors."""
+    original(loader, lambda item: t.cpu() if (t := resolve(item)).is_xla else t, *args, **kwargs)
 
 
 def _tensors_in(tree: Any) -> list[torch.Tensor]:

@@ -37,10 +37,12 @@ TARGETS = """
     torch.autograd.graph:_engine_run_backward
     torch.autograd.profiler:profile.__exit__
     torch.autograd.profiler:profile._parse_kineto_results
+    torch.autograd.profiler:profile._prepare_trace
     torch.autograd.profiler:profile._start_trace
     torch.autograd.profiler:profile.export_chrome_trace
     torch.cuda.amp.common:find_spec
     torch.distributed:BackendConfig.__init__
+    torch.distributed.checkpoint.filesystem:_OverlappingCpuLoader.__init__
     torch.distributed.checkpoint.state_dict_saver:_save_state_dict
     torch.distributed.device_mesh:DeviceMesh.__init__
     torch.distributed.device_mesh:DeviceMesh._setup_world_group_and_device
