@@ -21,7 +21,7 @@ ZERO_ = op("zero_", 0, written=(0,), replaced=(0,))
 
 def graph_of(*nodes, outputs):
     nodes = tuple(Node(*node) for node in nodes)
-    return Graph(nodes, -min(source for node in nodes for source in node.sources), outputs)
+    return Graph.of(nodes, -min(source for node in nodes for source in node.sources), outputs)
 
 
 def meaning(graph, inputs, given):

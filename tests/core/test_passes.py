@@ -91,7 +91,9 @@ def test_parts_mean_what_the_whole_does(seed):
         nodes.append((plan, tuple(operands)))
         sources = [s for s in sources if s not in [operands[i] for i in plan.written]]
         sources += range(made, made := made + len(plan.output_bytes))
-    graph = Graph(tuple(Node(*node) for node in nodes), 6, tuple(sorted(r.sample([s for s in sources if s >= 0], 4))))
+    graph = Graph.of(
+        tuple(Node(*node) for node in nodes), 6, tuple(sorted(r.sample([s for s in sources if s >= 0], 4)))
+    )
     given = [r.random() for _ in graph.slots]
     steps = parts.without_dead(list(parts.by_element(list(graph.statements()))), graph.outputs)
     edges = sorted(r.sample(range(len(steps)), min(4, len(steps))))

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from types import ModuleType
 
-from torch_pjrt._compat import hugging_face, lightning
+from torch_pjrt._compat import generation, hugging_face, lightning
 from torch_pjrt._private.patches import after_import
 
 Patches = dict[str, Callable[[ModuleType], None]]
@@ -19,6 +19,9 @@ _CONNECTORS += [f"{name}.connector" for name in _FABRICS]
 _ALWAYS: Patches = {
     "accelerate.accelerator": hugging_face.patch_accelerator,
     "accelerate.state": hugging_face.add_process_group,
+    "transformers.generation.utils": generation.patch_generation,
+    "transformers.integrations.sdpa_attention": generation.patch_attention,
+    "transformers.modeling_utils": generation.patch_models,
     "transformers.integrations.hub_kernels": hugging_face.allow_hub_kernels,
     "transformers.trainer": hugging_face.patch_trainer,
     "transformers.training_args": hugging_face.patch_training_arguments,

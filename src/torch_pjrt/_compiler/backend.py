@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule
 
 from torch_pjrt._cache import Cache
-from torch_pjrt._compiler import regions
+from torch_pjrt._compiler import mutations, regions
 from torch_pjrt._compiler.index_proofs import IndexProof
 from torch_pjrt._device import dispatch
 from torch_pjrt._device.functions import ArrayFunction
@@ -22,6 +22,7 @@ from torch_pjrt._execute import scheduling
 from torch_pjrt._ir.graph import BACKWARD, FORWARD
 from torch_pjrt._ir.views import View
 from torch_pjrt._lowering.table import Lowering
+from torch_pjrt._passes.numbers import picker
 from torch_pjrt._private import internals
 from torch_pjrt._private.internals import pytree
 from torch_pjrt._record import capture, planner, recorder
@@ -49,13 +50,13 @@ def pjrt(
         _keep_recomputation_apart(aten_graph)
         return compile_graph(aten_graph, inputs)
 
+    is_trained = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in example_inputs)
     backend = internals.aot_autograd(
-        fw_compiler=compile_graph, bw_compiler=compile_backward, keep_inference_input_mutations=False
+        fw_compiler=compile_graph, bw_compiler=compile_backward, keep_inference_input_mutations=not is_trained
     )
     compiled = backend(graph, example_inputs)
     if not native.device_count() or len(graph.graph.nodes) < scheduling.policy().smallest_compiled_alone:
         return compiled
-    is_trained = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in example_inputs)
     return functools.partial(_starting_a_turn if is_trained else _alone, compiled)
 
 
@@ -93,12 +94,13 @@ class _GraphRunner:
             # The real strides can differ from the traced ones, and then a view may not exist.
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
+        self.written = mutations.in_place(graph.graph)
         graph.recompile()
         self.graph = graph
         self.is_capturable = all(map(_is_capturable, graph.graph.nodes))
         inputs = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
         self.is_static = all(isinstance(x, torch.Tensor) and all(type(n) is int for n in x.shape) for x in inputs)
-        self.proof = IndexProof(graph.graph) if self.is_capturable and self.is_static else None
+        self.proof = IndexProof(graph.graph, self.written) if self.is_capturable and self.is_static else None
         self.captures = Cache[Any, Runner](MOST_CAPTURES)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
@@ -130,7 +132,8 @@ class _GraphRunner:
         makers: list[Callable[[list[Any], list[torch.Tensor]], Any]] = []
 
         def run() -> list[torch.Tensor]:
-            return _storages_and_makers(self.graph.forward(*stand_ins), stand_ins, owners, makers)
+            made = _storages_and_makers(self.graph.forward(*stand_ins), stand_ins, owners, makers)
+            return [*(stand_ins[position] for position in self.written), *made]
 
         try:
             segment, results = capture.capture(
@@ -141,15 +144,19 @@ class _GraphRunner:
         lowering = Lowering(
             lambda op, _, arrays, __: segment(op, arrays),
             draws=segment.draws,
+            holds_back=True,
             label="torch.compile graph",
             identity=segment.identity,
             serves_any_size=False,
         )
-        views = [planner.dense_like(result) for result in results]
-        function = ArrayFunction(lambda *_: (lowering, views))
+        views = [planner.dense_like(result) for result in results[len(self.written) :]]
+        function, pick = (
+            ArrayFunction(lambda *_: (lowering, views), list(map(positions.index, self.written))),
+            picker(positions),
+        )
 
         def runner(inputs: list[Any]) -> list[Any]:
-            made = function([inputs[position] for position in positions])
+            made = function(list(pick(inputs)))
             return [make(inputs, made) for make in makers]
 
         return runner

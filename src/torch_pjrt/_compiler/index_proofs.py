@@ -14,13 +14,18 @@ from torch_pjrt._private import internals
 class IndexProof:
     """The graph's ops on integers alone, up to each op that takes an index."""
 
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, written: Sequence[int]) -> None:
+        """The host does not follow the graph's writes, so it cannot judge by the inputs that are `written`."""
         self._graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         self._is_complete, verdicts = True, []
+        inputs = graph.find_nodes(op="placeholder")
+        unknown = {inputs[position] for position in written}
         for node in graph.nodes:
             is_whole = _is_whole(node) and all(each in copies for each in node.all_input_nodes)
             if node.op == "placeholder" or (node.op == "call_function" and is_whole and not node.is_impure()):
                 copies[node] = self._graph.node_copy(node, copies.__getitem__)
+            if node in unknown:
+                del copies[node]
             if isinstance(node.target, internals.OpOverload):
                 verdicts += self._verdict(node, copies)
         self._graph.output(verdicts)

@@ -33,8 +33,9 @@ class ArrayFunction:
     reach it as 0-d arrays, so that their values can change. Autograd does not see the call.
     """
 
-    def __init__(self, prepare: Prepare) -> None:
-        self.prepare, self._token = prepare, next(_tokens)
+    def __init__(self, prepare: Prepare, written: Sequence[int] = ()) -> None:
+        """`written` are the tensors that it changes, whose new values the lowering returns first."""
+        self.prepare, self.written, self._token = prepare, tuple(written), next(_tokens)
         _functions[self._token] = self
 
     def __call__(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any] = ()) -> list[torch.Tensor]:
@@ -44,4 +45,5 @@ class ArrayFunction:
 
 def plan(call: Call) -> Plan:
     token, tensors, numbers = call.arguments
-    return planner.plan_function(call, *_functions[token].prepare(tensors, numbers))
+    function = _functions[token]
+    return planner.plan_function(call, *function.prepare(tensors, numbers), function.written)

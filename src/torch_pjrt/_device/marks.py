@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any
 
 from torch_pjrt._device.dynamo import hidden_from_dynamo
-from torch_pjrt._execute import executor
+from torch_pjrt._execute import downloads, executor
 from torch_pjrt._execute.state import Queue
 from torch_pjrt._record import recorder
 from torch_pjrt._runtime import executables
@@ -15,13 +15,17 @@ from torch_pjrt._shim import native
 
 
 class Mark:
-    """Without timing it is only a count of nodes, so making one neither cuts nor waits."""
+    """Without timing it is only a count of nodes, so making one does not wait. It cuts only to start a copy."""
 
     @hidden_from_dynamo
     def __init__(self, device: int, is_timed: bool) -> None:
         self.owner, self.device = recorder.current(), device
         self.queue, self.tape = self.owner.queue(device), self.owner.tapes[device]
         self.position = self.tape.start + len(self.tape)
+        if self.queue.downloads and self.owner.rules.automatic_cuts and not self.owner.captures:
+            with self.queue.state.lock:
+                self._launch("an event follows a copy to the host")
+                downloads.start(self.queue)
         if is_timed:
             self.owner.cut("an event with timing was recorded", device)
             self.clock = _clocks.setdefault(self.queue, _Clock())
@@ -33,7 +37,12 @@ class Mark:
         """It starts the work before the mark, so that a loop which polls comes to an end."""
         with self.queue.state.lock:
             self._launch("an event or a stream was queried")
-            return all(status.is_ready() for status in self._statuses())
+            if not all(status.is_ready() for status in self._statuses()):
+                return False
+            if not self.queue.downloads:
+                return True
+        self.wait()
+        return True
 
     @hidden_from_dynamo
     def wait(self) -> None:

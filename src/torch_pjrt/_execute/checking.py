@@ -91,7 +91,7 @@ def _ops_behind(job: Job, graph: Graph, output: int) -> str:
 
 def _by_xla(plan: OpPlan, storages: Arrays, numbers: Sequence[Any]) -> Arrays:
     """Return the outputs of an op that the CPU cannot stand in for: one that draws random numbers, or a JAX op."""
-    graph = Graph((Node(plan, tuple(~index for index in range(len(storages)))),), len(storages), ())
+    graph = Graph.of([Node(plan, tuple(~index for index in range(len(storages))))], len(storages))
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         tracing = Tracing()

@@ -8,13 +8,24 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch_pjrt._execute import arrivals, checking, compiling, launching, padded_jobs, placement, recovery, scheduling
+from torch_pjrt._execute import (
+    arrivals,
+    checking,
+    compiling,
+    downloads,
+    launching,
+    padded_jobs,
+    placement,
+    recovery,
+    scheduling,
+)
 from torch_pjrt._execute.jobs import Job, Kind
 from torch_pjrt._execute.state import Flight, Queue
 from torch_pjrt._execute.values import Value
 from torch_pjrt._ir.graph import Key
 from torch_pjrt._passes import shardings
 from torch_pjrt._runtime import memory
+from torch_pjrt._runtime.metrics import counts
 from torch_pjrt._schedule.schedules import Blocks, Padded, Parts, Replay
 
 MOST_CUTS_IN_FLIGHT = 3  # it bounds how far the host runs ahead, and so the memory that waiting work holds
@@ -38,6 +49,7 @@ def finish(queue: Queue) -> None:
         launch_all(queue)
         if queue.flights:
             _settle_oldest(queue)
+    downloads.deliver(queue)
 
 
 def finish_before(queue: Queue, position: int) -> None:
@@ -46,6 +58,7 @@ def finish_before(queue: Queue, position: int) -> None:
     while queue.flights and queue.flights[0].job.cut.start < position:
         _settle_oldest(queue)
         launch_all(queue)
+    downloads.deliver(queue)
 
 
 def wait_for(queue: Queue, value: Value, for_checks: bool = True) -> None:
@@ -192,6 +205,7 @@ def _settle_oldest(queue: Queue) -> None:
     if not queue.flights or queue.flights[0] is not flight:
         return
     queue.flights.popleft()
+    counts.waits += not queue.flights
     recovery.after_flight(queue, flight, errors[0] if errors else None)
 
 

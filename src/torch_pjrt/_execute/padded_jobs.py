@@ -3,19 +3,23 @@
 import functools
 from dataclasses import replace
 
+import jax
 import numpy as np
+from jax import lax
 
 from torch_pjrt._execute import values
 from torch_pjrt._execute.jobs import Job, Padding
 from torch_pjrt._execute.state import DeviceState
-from torch_pjrt._ir.array_types import POISONED
+from torch_pjrt._execute.values import Value
+from torch_pjrt._ir.array_types import POISONED, ArrayType
 from torch_pjrt._ir.graph import Graph
 from torch_pjrt._lowering import dtypes
-from torch_pjrt._runtime import client, events
+from torch_pjrt._runtime import client, events, executables
+from torch_pjrt._runtime.metrics import counts
 from torch_pjrt._schedule.schedules import Allowed, Padded
 from torch_pjrt._shapes import shardings
 from torch_pjrt._shapes.buckets import is_padded_as
-from torch_pjrt._shapes.formulas import shape_at
+from torch_pjrt._shapes.formulas import Sizes, shape_at
 from torch_pjrt._shim import native
 
 
@@ -26,6 +30,7 @@ def padded(job: Job, schedule: Padded) -> Job:
     fits = functools.cache(lambda each, storage: each is None or is_padded_as(each, storage, bucket.bounds, variables))
     to_pad = [index for index, storage in bucket.fit.inputs.items() if not fits(job.inputs[index].type, storage)]
     sizes = values.value_with(np.array(variables, np.int32), client.sharding_of(job.cut.device), is_shared=True)
+    client.count_upload(sizes.array.nbytes)
     native.start_reading([sizes])
     return replace(
         job,
@@ -40,24 +45,52 @@ def padded(job: Job, schedule: Padded) -> Job:
 
 
 def pad_inputs(state: DeviceState, job: Job, padding: Padding) -> None:
-    """Give the job padded copies of the settled inputs that need them. On the device, each size would compile."""
+    """Give the job padded copies of the settled inputs that need them."""
     inputs = list(job.inputs)
     if any(inputs[index].type is POISONED for index in padding.inputs_to_pad):
         return
     for index in padding.inputs_to_pad:
         storage, old = padding.bucket.fit.inputs[index], inputs[index]
-        sizes, dtype = shape_at(storage.shape, padding.variables), dtypes.to_numpy(storage.dtype)
-        array = values.blank(shape_at(storage.shape, padding.bucket.bounds), dtype)
-        array[tuple(map(slice, sizes))] = (
-            np.ascontiguousarray(values.on_host(old)).reshape(-1).view(dtype).reshape(sizes)
-        )
-        sharding = shardings.carried_over(old.type.sharding, old.type.sizes or old.type.shape, sizes, array.shape)
-        inputs[index] = new = values.value_with(client.put(array, sharding) if old.type.on_mesh else array, sharding)
-        new.type, new.failure = new.type.holding(sizes), old.failure
-        state.padded_kinds.add((old.type.dtype, len(old.type.shape)))
+        sizes, bounds = shape_at(storage.shape, padding.variables), shape_at(storage.shape, padding.bucket.bounds)
+        dtype = dtypes.to_numpy(storage.dtype)
+        if (
+            (old.type.sizes, old.type.dtype) == (sizes, dtype)
+            and not old.type.on_mesh
+            and type(old.array) is not np.ndarray
+        ):
+            with jax.enable_x64(True):
+                new = values.value_with(_resizer(old.type.whole, bounds)(old.array))
+            counts.executions += 1
+        else:
+            new = _padded_on_host(old, sizes, bounds, dtype)
+            state.padded_kinds.add((old.type.dtype, len(old.type.shape)))
+        inputs[index], new.type, new.failure = new, new.type.holding(sizes), old.failure
     native.start_reading(inputs)
     native.stop_reading(job.inputs)
     job.inputs, job.donatable, padding.inputs_to_pad = inputs, job.donatable.union(padding.inputs_to_pad), []
+
+
+@functools.lru_cache(maxsize=64)
+def _resizer(old: ArrayType, bounds: Sizes) -> jax.stages.Compiled:
+    """Return the program that moves an array from one bucket to another."""
+
+    def resize(array: jax.Array) -> jax.Array:
+        return lax.pad(array, np.zeros((), old.dtype), [(0, new - size, 0) for size, new in zip(old.shape, bounds)])
+
+    with client.numerics():
+        lowered = jax.jit(resize).lower(jax.ShapeDtypeStruct(old.shape, old.dtype, sharding=old.sharding))
+    return executables.compile_lowered(lowered, old.sharding)
+
+
+def _padded_on_host(old: Value, sizes: Sizes, bounds: Sizes, dtype: np.dtype) -> Value:
+    """On the device, each exact size would compile."""
+    array = values.blank(bounds, dtype)
+    array[tuple(map(slice, sizes))] = np.ascontiguousarray(values.on_host(old)).reshape(-1).view(dtype).reshape(sizes)
+    if type(old.array) is not np.ndarray:
+        client.count_download(old.array.nbytes)
+        client.count_upload(array.nbytes)
+    sharding = shardings.carried_over(old.type.sharding, old.type.sizes or old.type.shape, sizes, bounds)
+    return values.value_with(client.put(array, sharding) if old.type.on_mesh else array, sharding)
 
 
 def mark_outputs(job: Job, padding: Padding) -> None:

@@ -18,7 +18,7 @@ from torch_pjrt._passes import parts
 from torch_pjrt._passes.failures import Damage, damage_from
 from torch_pjrt._passes.replayable import is_replayable
 from torch_pjrt._programs.tracing import EARLIER
-from torch_pjrt._runtime import source
+from torch_pjrt._runtime import client, source
 from torch_pjrt._runtime.metrics import count_fallback
 from torch_pjrt._schedule.schedules import Allowed, Parts
 from torch_pjrt._shapes.rules import expressions
@@ -103,6 +103,7 @@ def _apply_outcome(queue: Queue, flight: Flight) -> None:
     failures = {} if earlier is None else {EARLIER: earlier}
     if interface.checks:
         codes = np.asarray(flight.codes)
+        client.count_download(codes.nbytes)
         for index in np.flatnonzero(codes != PASSED).tolist():
             position, name, check = interface.checks[index]
             message = f"{name}: {check.describe(int(codes[index]))}, at {source.describe(job.line(position))}"

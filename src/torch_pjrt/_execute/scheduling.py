@@ -34,7 +34,6 @@ def policy() -> Policy:
         pads=settings.pads and settings.mode != "eager",
         products_skip_padding=platform.products_skip_padding(),
         work_of_recording=platform.work_of_recording,
-        work_of_copying=platform.work_of_copying,
     )
 
 
@@ -57,7 +56,7 @@ def schedule_of(state: DeviceState, job: Job, key: Key) -> Schedule:
         runs = 1 if job.kind is Kind.BLOCK else state.history.count_run(job.graph)
         job.schedule = _standing(state, job, key, runs) or _chosen(state, job, key, runs)
         if events.schedule_listeners and job.kind is not Kind.BLOCK:
-            events.report("schedule", f"{len(job.graph.nodes)} ops: {job.schedule}", job.line(-1))
+            events.report("schedule", f"{len(job.graph.plans)} ops: {job.schedule}", job.line(-1))
     return job.schedule
 
 
@@ -124,7 +123,7 @@ def _chosen(state: DeviceState, job: Job, key: Key, runs: int) -> Schedule:
                     "unpadded", f"its sizes change, but it cannot be padded: {refusal}", job.line(refusal.position)
                 )
     if isinstance(schedule, Replay) or (isinstance(schedule, Parts) and schedule.replays):
-        state.history.variants_of(job.graph.plans).were_replayed = True
+        state.history.variants_of(job.graph.ops).were_replayed = True
     if isinstance(schedule, Whole | Blocks) and Allowed.PADDING in job.allowed and not past.covers:
         _note_compile(state, job, None if family is None else family.refusal)
     return keep(state, job, key, schedule) if isinstance(schedule, Blocks) else schedule
@@ -148,7 +147,7 @@ def _note_compile(state: DeviceState, job: Job, refusal: Unbounded | None) -> No
     history, graph = state.history, job.graph
     if settings.mode == "eager" or (job.cut.is_for_collective and refusal is None):
         return
-    previous, variants = history.note_compile(graph, policy()), history.variants_of(graph.plans)
+    previous, variants = history.note_compile(graph, policy()), history.variants_of(graph.ops)
     is_news = not (history.has_warned or variants.were_replayed or previous is None or previous.nodes == graph.nodes)
     if previous is not None and is_news and variants.compiled >= policy().variants_before_warning:
         history.has_warned = True

@@ -2,14 +2,16 @@
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from torch_pjrt._cache import Cache
 from torch_pjrt._execute.jobs import Job
 from torch_pjrt._execute.values import Failure
 from torch_pjrt._ir.graph import Graph, Key
+from torch_pjrt._ir.views import View
 from torch_pjrt._programs.programs import Program
 from torch_pjrt._runtime import memory
 from torch_pjrt._runtime.progress import Progress
@@ -32,6 +34,16 @@ class Flight:
     checked_inputs: Any  # copies, if it is yet to be compared with the CPU
 
 
+class Download(NamedTuple):
+    """A copy to the host that is yet to be made."""
+
+    position: int  # how many nodes its thread had recorded
+    snapshot: torch.Tensor  # of its source
+    storage: torch.UntypedStorage  # of its target, which lies there as follows
+    view: View
+    offset: int
+
+
 class Queue:
     """One thread's work on one device. Each job is launched, and then settled, in order."""
 
@@ -39,6 +51,7 @@ class Queue:
         self.state = state
         self.jobs = deque[Job]()
         self.flights = deque[Flight]()
+        self.downloads = deque[Download]()
         self.failure: Failure | None = None  # the first that is yet to be raised. Later ones mostly follow from it.
         self.failed_at = 0  # by the count of nodes that the thread had recorded
         self.progress: Progress | None = None  # while it waits for the compiler

@@ -54,8 +54,10 @@ def without_padding(value: Value) -> Value:
     """Return the value, trimmed on the host. On the device, each size would compile."""
     if value.array is None or value.type.sizes is None:
         return value
-    sizes = value.type.sizes
-    return value_with(client.put(on_host(value).copy(), carried_over(value.type.sharding, sizes, sizes, sizes)))
+    sizes, trimmed = value.type.sizes, on_host(value).copy()
+    client.count_download(value.array.nbytes)
+    client.count_upload(trimmed.nbytes)
+    return value_with(client.put(trimmed, carried_over(value.type.sharding, sizes, sizes, sizes)))
 
 
 def poison(value: Value, failure: Failure) -> Value:

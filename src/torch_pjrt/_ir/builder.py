@@ -50,5 +50,5 @@ class Builder:
     def finish(self, kept: Collection[int]) -> Part:
         """Return the graph. Its outputs are those of `kept` that it defines."""
         outputs = [source for source in self._defined if source in kept]
-        graph = Graph(tuple(self._nodes), len(self._inputs), tuple([self._renamed[source] for source in outputs]))
+        graph = Graph.of(self._nodes, len(self._inputs), [self._renamed[source] for source in outputs])
         return Part(graph, tuple(self._inputs), tuple(outputs), tuple(self._numbers), tuple(self._positions))

@@ -4,15 +4,19 @@ A value is named by its source. Source ~i is input i, and n >= 0 is the nth outp
 place makes a new value, so two iterations of a loop give equal graphs, whatever their storages were.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from torch_pjrt._ir import patterns
 from torch_pjrt._ir.array_types import InputTypes
+from torch_pjrt._ir.patterns import Pattern
 from torch_pjrt._ir.plans import Constraint, ForeachPlan, Plan, digest_of
 from torch_pjrt._ir.signatures import Slot
 
+T = TypeVar("T")
 # When a node was recorded. The writes of an update are made only if nothing before it has failed.
 FORWARD, BACKWARD, UPDATE = range(3)
 _PHASE_NOTES = ((), ("backward",), ("update",))
@@ -53,14 +57,55 @@ class Statement(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Skeleton:
+    """A graph without its plans."""
+
+    sources: tuple[tuple[int, ...], ...]  # of each node
+    phases: tuple[int, ...]
+    inputs: int
+    outputs: tuple[int, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.sources, self.outputs))
+
+
+def _same_at_any_size(compute: Callable[["Graph"], T]) -> "cached_property[T]":
+    """Return a property that a resized graph takes from the one that it was made from."""
+    return cached_property(lambda self: compute(self) if self.like is None else getattr(self.like, compute.__name__))
+
+
+@dataclass(frozen=True)
 class Graph:
-    nodes: tuple[Node, ...]
-    inputs: int  # how many
-    outputs: tuple[int, ...]  # the sources that are kept, in ascending order
+    plans: tuple[Plan, ...]
+    skeleton: Skeleton
+    like: "Graph | None" = field(default=None, compare=False, repr=False)  # one that differs only in its sizes
 
     @classmethod
     def of(cls, nodes: Iterable[Sequence[Any]], inputs: int, outputs: Iterable[int] = ()) -> "Graph":
-        return cls(tuple(map(Node._make, nodes)), inputs, tuple(outputs))
+        plans, sources, phases = list(zip(*nodes)) or [()] * 3
+        return cls(plans, Skeleton(sources, phases, inputs, tuple(outputs)))
+
+    def resized(self, plans: tuple[Plan, ...]) -> "Graph":
+        """Return the graph with other plans of the same patterns. This looks at no node, so it suits every token."""
+        return self if plans == self.plans else Graph(plans, self.skeleton, self.like or self)
+
+    @property
+    def inputs(self) -> int:
+        """How many it has."""
+        return self.skeleton.inputs
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        """The sources that are kept, in ascending order."""
+        return self.skeleton.outputs
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(map(Node, self.plans, self.skeleton.sources, self.skeleton.phases))
 
     def statements(self) -> Iterator[Statement]:
         output = number = 0
@@ -77,7 +122,7 @@ class Graph:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.nodes, self.outputs))
+        return hash((self.plans, self.skeleton))
 
     @cached_property
     def digest(self) -> str:
@@ -85,28 +130,34 @@ class Graph:
         nodes = [(plan.digest, sources, phase) for plan, sources, phase in self.nodes]
         return digest_of((nodes, self.inputs, self.outputs))
 
-    @cached_property
-    def plans(self) -> tuple[Plan, ...]:
-        return tuple([node.plan for node in self.nodes])
+    @_same_at_any_size
+    def family(self) -> Pattern:
+        """What it has in common with the graphs that differ from it only in their sizes."""
+        return patterns.sized((tuple([plan.sized.pattern for plan in self.plans]), self.skeleton), ()).pattern
 
-    @cached_property
+    @_same_at_any_size
+    def ops(self) -> int:
+        """A hash of its ops' names."""
+        return ops_of(self.plans)
+
+    @_same_at_any_size
     def slots(self) -> tuple[Slot, ...]:
         """A slot for each of the numbers that the graph is run with."""
         return tuple([slot for plan in self.plans for slot in plan.slots])
 
-    @cached_property
+    @_same_at_any_size
     def has_update(self) -> bool:
-        return any(node.phase == UPDATE for node in self.nodes)
+        return UPDATE in self.skeleton.phases
 
     @cached_property
     def has_checks(self) -> bool:
-        return any(plan.has_checks for plan in self.plans)
+        return any(plan.has_checks for plan in set(self.plans))
 
     @cached_property
     def work(self) -> int:
-        return sum(plan.work for plan in self.plans)
+        return sum(map(operator.attrgetter("work"), self.plans))
 
-    @cached_property
+    @_same_at_any_size
     def origins(self) -> dict[int, int]:
         """For each value that is written in place, the source that its storage first had in this graph."""
         origins: dict[int, int] = {}
@@ -115,7 +166,7 @@ class Graph:
                 origins[output] = origins.get(statement.sources[position], statement.sources[position])
         return origins
 
-    @cached_property
+    @_same_at_any_size
     def changed_inputs(self) -> tuple[int, ...]:
         """The inputs whose storages it changes for good, other than in an update."""
         changed = {
@@ -130,6 +181,8 @@ class Graph:
 
     @cached_property
     def constraints(self) -> tuple[Constraint, ...]:
+        if self.like is not None and not self.like.constraints:
+            return ()
         return tuple([plan for plan in dict.fromkeys(self.plans) if isinstance(plan, Constraint)])
 
     def __str__(self) -> str:
@@ -145,6 +198,10 @@ class Graph:
             )
             lines.append(f"  {defined}{statement.plan}{operands}{'  # ' * bool(notes)}{notes}")
         return "\n".join([*lines, f"  return {names(self.outputs)}".rstrip()])
+
+
+def ops_of(plans: Iterable[Plan]) -> int:
+    return hash(tuple(map(operator.attrgetter("name"), plans)))
 
 
 class Key(NamedTuple):

@@ -147,6 +147,11 @@ class OpPlan(Plan):
             **more,
         )
 
+    @property
+    def holds_back(self) -> bool:
+        """Whether its lowering sees to it that a write after a failed check is not made."""
+        return self.signature.lowering.holds_back and bool(self.written) and not self.signature.overwritten
+
     def by_view(self, sizes: Sequence[Any]) -> Iterator[tuple[View, tuple[Any, ...]]]:
         """Yield each view with its share of `sizes`, which stand for the plan's own."""
         start = 0

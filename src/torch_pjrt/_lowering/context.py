@@ -41,6 +41,7 @@ class Context:
     checks: list[Check] = field(default_factory=list)
     codes: list[Array] = field(default_factory=list)
     has_good_indices: bool = False  # the host has made sure of them
+    may_write: Array | None = None  # see `Lowering.holds_back`
 
     @property
     def shape(self) -> tuple[int, ...]:

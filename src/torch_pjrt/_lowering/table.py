@@ -24,6 +24,9 @@ class Lowering:
     constant: Sequence[str] = ()
     # It does not read the arguments that it writes, and gets None for them.
     overwrites: bool = False
+    # Given `op.may_write`, it leaves what it writes as it was, unless that is true and its own checks pass. Otherwise
+    # the program chooses between all the old elements and all the new ones, for which it has to keep both.
+    holds_back: bool = False
     # From the arguments by name, those that it writes although the schema does not say so.
     also_writes: Callable[[Mapping[str, Any]], Sequence[str]] = lambda arguments: ()
     # It is planned by a dry run alone: neither zeros nor ones are valid input.

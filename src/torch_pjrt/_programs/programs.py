@@ -42,7 +42,7 @@ class Interface:
 
 
 class Program:
-    """It is built in the background. It holds no reference to the job that it was made for, nor to any array."""
+    """It is built in the background. It holds no reference to the job that it was made for, nor to any tensor's array."""
 
     def __init__(
         self,
@@ -64,16 +64,33 @@ class Program:
         self.traced: Future[None] = Future()
         self.has_interface = False  # it stays so if tracing fails
         self.has_run = False
+        self._last_vectors: dict[int, tuple[bytes, Array | None]] = {}
         self.built = executables.in_background(functools.partial(self._build, key.options, name, line_of))
 
     def run(self, arrays: Iterable[Any], numbers: Sequence[Any], status: Any) -> list[Array]:
         """Start the program on the arrays of the inputs that `pick_passed` picks. Return all of its results."""
-        arguments = [*arrays, *self.numbers.arguments(numbers), *[status] * self.interface.takes_status]
+        arguments = [*arrays, *self._vectors_of(numbers), *[status] * self.interface.takes_status]
         results = client.platform().run(lambda: self._call(arguments), self.needs.allocated, self.where.num_devices)
         if self.result_types is None:  # XLA has chosen their shardings
             self.result_types = [ArrayType.of(array) for array in results[: len(self.interface.order)]]
         self.has_run = True
         return results
+
+    def _vectors_of(self, numbers: Sequence[Any]) -> list[Any]:
+        """Return the numbers as arguments. A vector that has been the same twice stays on the device."""
+        vectors: list[Any] = self.numbers.arguments(numbers)
+        for place, vector in enumerate(vectors):
+            last, kept = self._last_vectors.get(place, (None, None))
+            if (content := vector.tobytes()) != last:
+                self._last_vectors[place] = content, None
+            elif kept is not None:
+                vectors[place] = kept
+                continue
+            else:
+                vectors[place] = client.put(vector, self.where)
+                self._last_vectors[place] = content, vectors[place]
+            client.count_upload(vector.nbytes)
+        return vectors
 
     def _call(self, arguments: list[Any]) -> list[Array]:
         with jax.enable_x64(True):

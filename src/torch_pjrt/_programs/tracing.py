@@ -6,7 +6,7 @@ leaves out each write in place that depends on one, and notes which new tensors 
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -46,6 +46,7 @@ class Cell:
 class Tracing:
     earlier_passed: Any = True
     has_forward_pass: bool = True  # if not, what a fence keeps apart is among the inputs
+    guarded_inputs: Collection[int] = ()  # their writes are made only if every earlier check has passed, as an update's
     checks: list[tuple[int, str, Check]] = field(default_factory=list)  # with their nodes' positions and names
     codes: list[Any] = field(default_factory=list)
     _verdicts: dict[Checks, Array] = field(default_factory=dict)
@@ -66,7 +67,8 @@ class Tracing:
             # A written value gets a new cell. Others stay as they are, so what is settled in them is settled once.
             shared = {s: values[s] for s in sources} | {sources[i]: replace(values[sources[i]]) for i in plan.written}
             cells = [shared[s] for s in sources]
-            guards = frozenset(range(EARLIER, len(self.checks))) if phase == UPDATE else NO_CHECKS
+            is_guarded = phase == UPDATE or any(cells[i].origin in self.guarded_inputs for i in plan.written)
+            guards = frozenset(range(EARLIER, len(self.checks))) if is_guarded else NO_CHECKS
             if (line := line_of(self._position)) not in scopes:
                 scopes[line] = os.path.basename(source.describe(line))
             with jax.named_scope(scopes[line]):  # for XLA's profile
@@ -119,23 +121,27 @@ class Tracing:
 
         targets = [cells[position] for position in plan.written]
         for cell in cells:
-            is_rewritten = any(cell is target for target in targets) and not plan.has_checks
+            is_rewritten = any(cell is target for target in targets) and not (plan.has_checks or plan.holds_back)
             if cell.undo is not None and not (is_rewritten and cell.undo[0] == checks_for(cell, NO_CHECKS)):
                 self.final(cell)
         arrays: list[Array | None] = [None] * len(cells)
         for index in plan.reads:
             arrays[index] = strided.read(plan.operands[index].view, cells[index].array, offsets[index])
-        computed = _jitted(plan)(*_arguments(plan, arrays, numbers))
+        earlier = NO_CHECKS.union(*(checks_for(cell, NO_CHECKS) for cell in targets))
+        may_write = self.passed(earlier) if plan.holds_back else None
+        computed = _jitted(plan)(*_arguments(plan, arrays, numbers), may_write)
         own = self._add_checks(plan.name, computed.checks, computed.codes)
 
         for position, result in zip(plan.written, computed.results):
             cell, view, offset = cells[position], plan.operands[position].view, offsets[position]
-            checks = checks_for(cell, own)
+            checks = earlier | own if plan.holds_back else checks_for(cell, own)
             if not checks:
                 if view.is_whole and not any(other is cell for other, _ in read):
                     cell.depends_on, cell.is_intact = NO_CHECKS, True
             elif not cell.is_intact or cell.array is None:
                 cell.is_intact = False
+            elif plan.holds_back:
+                pass
             elif view.is_whole and cell.array.dtype == result.dtype and (cell.undo is None or cell.undo[0] == checks):
                 cell.undo = cell.undo or (checks, cell.array)
             else:
@@ -184,7 +190,7 @@ def try_out(plan: OpPlan, numbers: Sequence[Any]) -> bool:
         jax.ShapeDtypeStruct(o.view.sizes, o.view.array_dtype) if o.index in plan.reads else None for o in plan.operands
     ]
     with client.numerics():
-        traced = _jitted(plan).trace(*_arguments(plan, arrays, numbers))
+        traced = _jitted(plan).trace(*_arguments(plan, arrays, numbers), np.True_ if plan.holds_back else None)
     client.platform().review(traced.jaxpr.jaxpr)
     return bool(traced.out_info.checks)
 
@@ -203,10 +209,12 @@ def _jitted(plan: OpPlan) -> Any:
         signature, name, shown = plan.signature, plan.name, str(plan)
         written = [plan.operands[position].view.array_dtype for position in plan.written]
 
-        def compute(constants: Sequence[tuple[int, Constant]], arrays: list[Array], scalars: list[Any]) -> Computed:
+        def compute(
+            constants: Sequence[tuple[int, Constant]], arrays: list[Array], scalars: list[Any], may_write: Array | None
+        ) -> Computed:
             given = dict(constants)
             numbers = [given[index].value if index in given else each for index, each in enumerate(scalars)]
-            return lower(signature, written, shown, arrays, numbers)
+            return lower(signature, written, shown, arrays, numbers, may_write=may_write)
 
         compute.__name__ = re.sub(r"\W", "_", name.removeprefix("aten::"))
         plan.traces.append(jax.jit(compute, static_argnums=0))
@@ -237,6 +245,7 @@ def lower(
     arrays: Sequence[Any],
     scalars: Sequence[Any],
     restate: Callable[[Array, Spec], Array] = lambda result, _: result,
+    may_write: Array | None = None,
 ) -> Computed:
     """Call an op's lowering, and check its results."""
 
@@ -246,7 +255,7 @@ def lower(
         return scalars[leaf.slot] if isinstance(leaf, Number) else leaf.value
 
     stream = tuple(scalars[-2:]) if signature.draws else None
-    op = Context(signature.results, signature.promoted, signature.precision, stream)
+    op = Context(signature.results, signature.promoted, signature.precision, stream, may_write=may_write)
     returned = signature.lowering.function(op, *map_leaves(fill, signature.template[: signature.inputs]))
     results = list(leaves(returned)) if isinstance(returned, list | tuple) else [returned]
     specs = signature.results

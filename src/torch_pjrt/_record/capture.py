@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -63,12 +63,15 @@ class Segment:
         return digest_of((self.graph.digest, self._numbers_for((0, 0)), self.parameters, self.results))
 
     def __call__(self, op: Context, arrays: Sequence[Array]) -> list[Array | None]:
-        inputs = [Cell(constant) for constant in self.constants]
+        inputs = [Cell(constant, origin=index) for index, constant in enumerate(self.constants)]
         for place, array in zip(self.parameters, arrays):
             cell = inputs[~place.source]
             cell.array = strided.write(place.view, cell.array, array, place.offset)
         tracing = Tracing(has_forward_pass=False)
-        kept = replace(self.graph, outputs=tuple(sorted({p.source for p in self.results if p and p.source >= 0})))
+        if op.may_write is not None:
+            tracing.earlier_passed, tracing.guarded_inputs = op.may_write, range(len(inputs))
+        outputs = sorted({place.source for place in self.results if place and place.source >= 0})
+        kept = Graph.of(self.graph.nodes, self.graph.inputs, outputs)
         values = tracing.run(kept, inputs, self._numbers_for(op.stream), self.lines.__getitem__)
         op.checks += [check.within(name) for _, name, check in tracing.checks]
         op.codes += tracing.codes

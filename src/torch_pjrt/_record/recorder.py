@@ -103,7 +103,10 @@ class Recorder:
         if not (outputs or has_checks):
             return native.stop_reading(recording.inputs)
         graphs, inputs = queue.state.graphs, recording.inputs
-        graph = graphs.find(key) or graphs.put(key, Graph.of(recording.nodes(), len(inputs), kept))
+        like = graphs.find(key)
+        graph = like.resized(recording.plans()) if like else Graph.of(recording.nodes(), len(inputs), kept)
+        if like is None:
+            graphs.put(key, graph)
         job = Job(
             self.cut_at(device, start, recording.line, is_for_collective),
             graph,
@@ -111,7 +114,7 @@ class Recorder:
             inputs,
             donatable,
             outputs,
-            range(len(graph.nodes)),
+            range(len(graph.plans)),
             ANY,
         )
         self.submit(job, reason)
@@ -152,6 +155,15 @@ class Recorder:
         for queue in list(self.queues.values()):
             with queue.state.lock:
                 executor.finish(queue)
+
+    def finish_downloads(self, reason: str) -> None:
+        """Complete the copies to the host that did not wait, as whatever is read next comes after them."""
+        for device, queue in list(self.queues.items()):
+            if queue.downloads and not self.captures:
+                if self.tapes[device].start < queue.downloads[-1].position:
+                    self.cut(reason, device)
+                with queue.state.lock:
+                    executor.finish_before(queue, max((each.position for each in queue.downloads), default=0))
 
     def note_upload(self, device: int, nbytes: int) -> None:
         self._bytes_assigned += nbytes

@@ -20,6 +20,7 @@ class Metrics:
     downloads: int = 0
     downloaded_bytes: int = 0
     padded_runs: int = 0
+    waits: int = 0
 
 
 counts = Metrics()

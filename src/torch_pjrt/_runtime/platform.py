@@ -38,10 +38,8 @@ class Platform:
     # The host launches each turn of a loop, and waits for the device to learn of a branch or of an unknown count.
     waits_to_branch: bool = False
 
-    # The elements that a device reads and writes while the host records one tensor, and while it copies one element.
-    # Both are estimates, from 1 TB/s and 10 µs.
+    # The elements that a device reads and writes while the host records one tensor: an estimate, from 1 TB/s and 10 µs.
     work_of_recording: int = 2_500_000
-    work_of_copying: int = 200
 
     attention: Any = None  # its fused kernel: see `_lowering/attention/kernels.py`
     attention_tile_side: int = 1024  # smaller tiles would take more turns of a loop

@@ -31,8 +31,8 @@ class _Costs:
         self._skips = policy.products_skip_padding and not request.is_on_mesh
         self.idle = policy.work_of_recording * len(fit.forms)  # this much takes no longer than recording does
         inputs = Counter(zip(fit.inputs.values(), map(request.types.__getitem__, fit.inputs)))
-        self._copies: list[tuple[Storage, ArrayType, int]] = [  # of padded inputs, through the host
-            (storage, each, count * (4 * policy.work_of_recording + math.prod(each.shape) * policy.work_of_copying))
+        self._copies: list[tuple[Storage, ArrayType, int]] = [  # of padded inputs, to another bucket
+            (storage, each, count * (4 * policy.work_of_recording + 2 * math.prod(each.shape)))
             for (storage, each), count in inputs.items()
             if each is not None and each.sizes
         ]

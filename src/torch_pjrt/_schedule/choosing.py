@@ -34,12 +34,12 @@ def schedule(request: Request, past: Past, policy: Policy) -> Schedule:
 
 def next_tier(standing: Blocks, runs: int, policy: Policy) -> Schedule:
     """Return how to run a graph that has run in blocks so far."""
-    if runs >= policy.first_whole_run:
+    if runs < standing.until:
+        return standing
+    if standing.compiles_whole:
         return Whole(f"it has run {runs} times")
-    if runs >= policy.run_that_compiles_whole:
-        reason = "its whole program is being compiled"
-        return replace(standing, reason=reason, until=policy.first_whole_run, compiles_whole=True)
-    return standing
+    reason, until = "its whole program is being compiled", standing.until * policy.wait_for_whole
+    return replace(standing, reason=reason, until=until, compiles_whole=True)
 
 
 def for_memory(request: Request, temporary_bytes: int, other_bytes: int, policy: Policy) -> Parts | None:
@@ -87,8 +87,9 @@ def _compiled(request: Request, past: Past, policy: Policy, reason: str) -> Sche
         return Whole(reason)
     blank = [index for index, each in enumerate(request.types) if each is None]
     split = parts.Split(graph, failures.guarded_across(groups, blank))
-    is_joined = blocks.size_of(graph) <= policy.largest_whole and not blocks.is_wide(graph, policy)
-    until = policy.run_that_compiles_whole if is_joined else math.inf
+    is_too_wide = blocks.is_wide(graph, policy) and graph.inputs > policy.most_inputs_of_a_wide_whole
+    joined_at = policy.training_step_that_compiles_whole if graph.has_update else policy.run_that_compiles_whole
+    until = math.inf if is_too_wide or blocks.size_of(graph) > policy.largest_whole else joined_at
     return Blocks("they compile sooner", split, _varying(split, request), until=until, first_numbers=request.numbers)
 
 

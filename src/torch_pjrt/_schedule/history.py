@@ -6,17 +6,16 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from torch_pjrt._cache import Cache
-from torch_pjrt._ir.graph import Graph
+from torch_pjrt._ir.graph import Graph, ops_of
 from torch_pjrt._ir.plans import Plan
 from torch_pjrt._schedule import blocks
 from torch_pjrt._schedule.policy import Policy
 from torch_pjrt._schedule.schedules import Allowed, Request
-from torch_pjrt._shapes import families
 from torch_pjrt._shapes.families import Cover, Family
 from torch_pjrt._shapes.fitting import Member, Unbounded
 
 MOST_GRAPHS = 256
-_name_of, _work_of = operator.attrgetter("name"), operator.attrgetter("work")
+_work_of = operator.attrgetter("work")
 
 
 @dataclass(frozen=True)
@@ -65,10 +64,10 @@ class History:
         """Tell the graph's family of its sizes, and return all that the schedule needs to know."""
         graph = request.graph
         one_offs = sum(each.count <= policy.most_runs_of_a_one_off for each in self._small_programs)
-        counts = runs, self.variants_of(graph.plans).compiled, one_offs
+        counts = runs, self.variants_of(graph.ops).compiled, one_offs
         if not (policy.pads and Allowed.PADDING in request.allowed):
             return Past(*counts)
-        key, member = families.key_of(graph), Member(graph, request.numbers, request.types)
+        key, member = graph.family, Member(graph, request.numbers, request.types)
         family = self._families.find(key) or self._families.put(key, Family(policy.recent_runs))
         family.runs += 1
         covers = family.covers_of(member)
@@ -98,7 +97,7 @@ class History:
 
     def note_compile(self, graph: Graph, policy: Policy) -> Graph | None:
         """Count a new exact program. Return the last variant that had one."""
-        variants = self.variants_of(graph.plans)
+        variants = self.variants_of(graph.ops)
         previous, variants.latest = variants.latest, graph
         variants.compiled += previous is None or previous.plans != graph.plans
         if blocks.is_small(graph, policy) and not variants.were_replayed:
@@ -107,11 +106,10 @@ class History:
 
     def has_first_sizes(self, plans: Sequence[Plan]) -> bool:
         """Return whether these ops have the sizes that they had when this was first asked."""
-        variants, work = self.variants_of(plans), hash(tuple(map(_work_of, plans)))
+        variants, work = self.variants_of(ops_of(plans)), hash(tuple(map(_work_of, plans)))
         if variants.first_work is None:
             variants.first_work = work
         return variants.first_work == work
 
-    def variants_of(self, plans: Sequence[Plan]) -> Variants:
-        ops = hash(tuple(map(_name_of, plans)))
+    def variants_of(self, ops: int) -> Variants:
         return self._variants.find(ops) or self._variants.put(ops, Variants())

@@ -11,13 +11,15 @@ class Policy:
     pads: bool = True
     products_skip_padding: bool = False
     work_of_recording: int = 25_000  # that the device does while the host deals with one tensor
-    work_of_copying: int = 2  # one element through the host
 
     # The tiers. A graph's count of runs moves it from replay to blocks to a whole program.
     most_replays: int = 16
-    run_that_compiles_whole: int = 128  # in the background
-    first_whole_run: int = 256  # by a count and not when the compile ends, so that runs repeat
+    run_that_compiles_whole: int = 32  # in the background
+    training_step_that_compiles_whole: int = 128  # its launches weigh less, and its compile more
+    # The whole program takes over after this many times those runs, and not when its compile ends, so that runs repeat.
+    wait_for_whole: int = 2
     largest_whole: int = 1 << 15
+    most_inputs_of_a_wide_whole: int = 1024
 
     # Replay is for graphs that are unlikely to come back.
     variants_before_replay: int = 3  # of the same ops that were compiled, and cannot be padded

@@ -2,7 +2,6 @@
 
 import operator
 from collections import deque
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from torch_pjrt._cache import Cache
@@ -13,18 +12,12 @@ from torch_pjrt._shapes.formulas import Sizes, rounded_up
 
 MOST_BUCKETS, MOST_MEMBERS = 32, 8
 SMALLEST_BOUND = 16
-_sized, _pattern = operator.attrgetter("sized"), operator.attrgetter("sized.pattern")
+_sized = operator.attrgetter("sized")
 
 
 class Cover(NamedTuple):
     bucket: Bucket
     variables: Sizes
-
-
-def key_of(graph: Graph) -> Hashable:
-    """Return what the graphs of one family have in common."""
-    plans, sources, phases = zip(*graph.nodes)
-    return tuple(map(_pattern, plans)), sources, phases, graph.outputs
 
 
 class Family:

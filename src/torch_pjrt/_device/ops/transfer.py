@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from torch_pjrt._device.handlers import handles
-from torch_pjrt._execute import host
+from torch_pjrt._execute import downloads, host
 from torch_pjrt._execute.state import state_of
 from torch_pjrt._execute.values import on_host, value_with
 from torch_pjrt._ir.views import View
@@ -21,7 +21,7 @@ _LARGEST_WAITING_FOR_PADDING = 1 << 28  # if such arrays have been padded, as th
 
 
 @handles("copy_")
-def copy(target: torch.Tensor, source: Any, _non_blocking: bool) -> Any:
+def copy(target: torch.Tensor, source: Any, non_blocking: bool) -> Any:
     if not isinstance(source, torch.Tensor):
         return NotImplemented
     if source.device == target.device:
@@ -31,11 +31,16 @@ def copy(target: torch.Tensor, source: Any, _non_blocking: bool) -> Any:
         return NotImplemented
     if target.is_meta:
         return target
+    if non_blocking and target.is_cpu and _starts_download(target, source):
+        return target
     if not target.is_xla:
         client.platform().copy_on_host(target, host_view(source, "a tensor was copied to the host"))
         return target
     if source.is_xla:
         return target.copy_(_moved(source, target.device))
+    me = recorder.current()
+    if source.is_cpu and any(downloads.are_due_in(queue, source) for queue in me.queues.values()):
+        me.finish_downloads("a copy to the host is copied back")
     if source.is_cpu and source.ndim == 0 and (target.ndim or View.of(target, native.locate(target)[1]).has_offset):
         return NotImplemented  # a number, in effect
     if source.numel() == target.numel() and can_replace(target):
@@ -45,6 +50,21 @@ def copy(target: torch.Tensor, source: Any, _non_blocking: bool) -> Any:
     if source.numel():
         upload(staged, source)
     return target.copy_(staged)
+
+
+def _starts_download(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Return whether the copy is left for later. As on CUDA, only one into pinned memory is."""
+    me, device = recorder.current(), source.device.index
+    if me.captures or not source.numel() or source.shape != target.shape or not target.is_pinned():
+        return False
+    if downloads.are_too_many(queue := me.queue(device)):
+        return False
+    snapshot, tape = source.clone(), me.tapes[device]
+    if recorder.uses_mesh(tape):  # every process would have to read it at the same point
+        return False
+    with queue.state.lock:
+        downloads.add(queue, tape.start + len(tape), snapshot, target)
+    return True
 
 
 @handles("_local_scalar_dense")
@@ -105,6 +125,7 @@ def host_view(tensor: torch.Tensor, reason: str) -> torch.Tensor:
     storage_id, nbytes, offset = native.locate(tensor)
     if not client.platform().is_host and nbytes > max(1 << 20, 4 * tensor.nbytes):
         return host_view(tensor.clone(), reason)
+    recorder.current().finish_downloads(reason)
     recorder.raise_due(reason, but_for=tensor.device.index)
     with recorder.lock_of(tensor.device.index):
         value = recorder.padded_value_of(storage_id, tensor.device.index, reason)

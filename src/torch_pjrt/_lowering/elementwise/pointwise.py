@@ -16,6 +16,7 @@ from torch_pjrt._lowering.elementwise import extremes
 from torch_pjrt._lowering.elementwise.division import divide, exact_divide
 from torch_pjrt._lowering.sealing import rounded, sealed
 from torch_pjrt._lowering.table import lowers
+from torch_pjrt._runtime.forms import replaceable
 
 
 def pointwise(names: str, function: Callable[..., Array], runtime: Sequence[str] = ()) -> None:
@@ -45,6 +46,11 @@ def comparison(name: str, function: Callable[[Array, Array], Array]) -> None:
     @lowers(f"{name}.Tensor {name}.Scalar", runtime=["*"])
     def lower(op: Context, a: Array, b: Array) -> Array:
         return of_sealed(function)(convert(a, op.promoted), convert(b, op.promoted))
+
+
+@replaceable
+def at_least(a: Array, b: Array) -> Array:
+    return jnp.greater_equal(a, b)
 
 
 def _whole_numbers_stay(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -106,8 +112,10 @@ for _name in ["bitwise_and", "bitwise_or", "bitwise_xor"]:
     pointwise(f"{_name}.Tensor", getattr(jnp, _name))
 for _name in ["logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf", "abs"]:
     unconverted(_name, getattr(jnp, _name))
-for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
+for _name in ["eq", "ne", "lt", "gt"]:
     comparison(_name, getattr(operator, _name))
+comparison("ge", at_least)
+comparison("le", lambda a, b: at_least(b, a))
 
 arithmetic("add.Tensor add.Scalar", lambda a, b, alpha=None: a + (b if alpha is None else alpha * b))
 arithmetic("sub.Tensor sub.Scalar", lambda a, b, alpha=1: a - alpha * b)

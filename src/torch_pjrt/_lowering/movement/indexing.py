@@ -1,5 +1,6 @@
 """Gathers and scatters. An index out of range is reported, never clamped in silence."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from torch_pjrt._lowering.axes import along, positions
-from torch_pjrt._lowering.context import Context, Unsupported
+from torch_pjrt._lowering.context import PASSED, Context, Unsupported
 from torch_pjrt._lowering.dtypes import convert, is_inexact, widen
 from torch_pjrt._lowering.table import lowers
 
@@ -37,6 +38,15 @@ def _elementwise(op: Context, x: Array, axis: int, index: Array) -> tuple[Array,
     index = op.checked_index(jnp.atleast_1d(index), x.shape[axis], RuntimeError)
     places = positions(index.shape)
     return (*places[:axis], index, *places[axis + 1 :])
+
+
+def _held_back(op: Context, x: Array, subscript: tuple[Any, ...]) -> tuple[tuple[Any, ...], str]:
+    """Return the subscript and the mode of a write in place. One that must not be made falls outside `x`."""
+    if op.may_write is None:
+        return subscript, SAFE
+    is_made = functools.reduce(jnp.logical_and, [code == PASSED for code in op.codes], op.may_write)
+    places = zip(subscript, x.shape)
+    return tuple(at if isinstance(at, slice) else jnp.where(is_made, at, size) for at, size in places), "drop"
 
 
 def combine_at(x: Array, subscript: Any, values: Array, reduction: str = "sum", mode: str = SAFE) -> Array:
@@ -72,14 +82,14 @@ def index(op: Context, x: Array, indices: Sequence[Array | None]) -> Array:
     return x.at[_subscript(op, x, indices)].get(mode=SAFE) if x.size else lax.full(op.shape, 0, op.dtype)
 
 
-@lowers("index_put _index_put_impl_")
+@lowers("index_put _index_put_impl_", holds_back=True)
 def index_put(
     op: Context, x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool, *_: Any
 ) -> Array:
     if x.size == 0:
         return x
-    subscript, values = _subscript(op, x, indices), convert(values, x.dtype)
-    return combine_at(x, subscript, values) if accumulate else x.at[subscript].set(values, mode=SAFE)
+    (subscript, mode), values = _held_back(op, x, _subscript(op, x, indices)), convert(values, x.dtype)
+    return combine_at(x, subscript, values, mode=mode) if accumulate else x.at[subscript].set(values, mode=mode)
 
 
 @lowers("index_select")
@@ -88,10 +98,11 @@ def index_select(op: Context, x: Array, dim: int, index: Array) -> Array:
     return x.at[subscript].get(mode=SAFE).reshape(op.shape) if x.size else lax.full(op.shape, 0, op.dtype)
 
 
-@lowers("index_copy")
+@lowers("index_copy", holds_back=True)
 def index_copy(op: Context, x: Array, dim: int, index: Array, source: Array) -> Array:
     x, subscript = _slices(op, x, dim, index)
-    return x.at[subscript].set(source, mode=SAFE).reshape(op.shape)
+    subscript, mode = _held_back(op, x, subscript)
+    return x.at[subscript].set(source, mode=mode).reshape(op.shape)
 
 
 @lowers("index_add", runtime=["alpha"])

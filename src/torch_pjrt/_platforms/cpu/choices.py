@@ -19,10 +19,18 @@ ConvolutionForm = Literal["xla", "patches", "taps", "pointwise", "onednn"]
 
 LEAST_MULTIPLICATIONS = 1 << 16  # of a call: fewer do not pay for it
 LEAST_MULTIPLICATIONS_OF_A_MATRIX = 1 << 12  # in a batch
+LEAST_ELEMENTS_OF_A_WEIGHT = 1 << 14
+MOST_ROWS_FOR_OWN_LOOPS = 16
 LEAST_WINDOWS_FOR_EACH_FILTER = 1  # with fewer, oneDNN's copies of the weights outweigh the patches
 MOST_PATCH_BYTES = 128 << 20  # a training step keeps them for the weights' gradient
 MOST_TAPS_PER_AXIS = 16
 MOST_UNROLLED_TAPS = 49
+
+
+def is_bound_by_weight(batch: int, rows: int, inner: int, columns: int) -> bool:
+    """Return whether a product has so few rows that reading its right operand takes most of its time."""
+    is_wide = inner * columns >= LEAST_ELEMENTS_OF_A_WEIGHT and min(inner, columns) >= 4 * rows
+    return batch == 1 and rows <= MOST_ROWS_FOR_OWN_LOOPS and is_wide and inner % 8 == 0
 
 
 def for_product(dtype: np.dtype, batch: int, rows: int, inner: int, columns: int) -> ProductForm:

@@ -8,7 +8,16 @@ import jax
 import torch
 
 from torch_pjrt._lowering import sealing
-from torch_pjrt._platforms.cpu import allocator, library, memory, padded_products, reductions, subnormals, threads
+from torch_pjrt._platforms.cpu import (
+    allocator,
+    library,
+    memory,
+    padded_products,
+    reductions,
+    subnormals,
+    threads,
+    weight_products,
+)
 from torch_pjrt._platforms.cpu.flash import CpuFlash
 from torch_pjrt._platforms.cpu.forms import FORMS
 from torch_pjrt._private import internals
@@ -70,14 +79,13 @@ PLATFORM = Cpu(
     "CPU",
     forms=FORMS,
     guards=_GUARDS,
-    own_calls=frozenset([library.CALL, subnormals.CALL]),
+    own_calls=frozenset([library.CALL, weight_products.CALL, subnormals.CALL]),
     is_host=True,
     splits_between_processes=True,
     has_fast_doubles=True,
     has_fast_halves=False,
     has_fast_exact_division=True,
     work_of_recording=25_000,
-    work_of_copying=2,
     attention=CpuFlash(),
     attention_tile_side=256,  # a tile's scores should stay in the cache
 )

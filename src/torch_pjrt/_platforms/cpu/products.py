@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from torch_pjrt._lowering.context import Spec
 from torch_pjrt._lowering.dtypes import FLOAT32, convert, opmath
-from torch_pjrt._platforms.cpu import choices, library
+from torch_pjrt._platforms.cpu import choices, library, weight_products
 from torch_pjrt._platforms.cpu.library import Call, View
 
 aten = torch.ops.aten
@@ -46,10 +46,19 @@ def dot_general(
     sizes = (left.size(left.batch), left.size(left.free), left.size(left.inner), right.size(right.free))
     # The libraries give half precision only as they get it.
     working = dtype if is_half and dtype == lhs.dtype and choices.onednn_takes(dtype) else FLOAT32
-    form = choices.for_product(working, *sizes)
-    if form == "xla":
-        return plain(*operands)[0]
     shape = (*(lhs.shape[axis] for axis in left.batch + left.free), *(rhs.shape[axis] for axis in right.free))
+
+    def by_own_loops(lhs: Array, rhs: Array, bias: Array | None = None) -> list[Array]:
+        _, rows, inner, columns = sizes
+        x, sums_rows = lax.transpose(lhs, left.batch + left.free + left.inner), not right.is_inner_last(rhs)
+        weight = right.grouped(rhs).reshape((inner, columns) if sums_rows else (columns, inner))
+        total = weight_products.multiply(x.reshape(rows, inner), weight, sums_rows).reshape(shape)
+        return [convert(total if bias is None else total + convert(bias, FLOAT32), dtype)]
+
+    if rhs.dtype in weight_products.FORMATS and choices.is_bound_by_weight(*sizes):
+        return library.either(by_own_loops, plain, operands, [Spec(shape, dtype)])[0]
+    if (form := choices.for_product(working, *sizes)) == "xla":
+        return plain(*operands)[0]
 
     def by_library(lhs: Array, rhs: Array, bias: Array | None = None) -> list[Array]:
         a, b = convert(left.grouped(lhs), working), convert(right.grouped(rhs), working)

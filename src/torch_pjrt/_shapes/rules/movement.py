@@ -142,7 +142,8 @@ def concatenate(bounds: Bounds, parts: Sequence[Padded], dim: int) -> Padded:
     room = max((part.array.shape[dim] for part in parts[count:] if not is_full(part.axes[dim])), default=0)
     array = resized(array, dim, bound_of(axis) + room)
     for part in parts[count:]:  # each covers the padding of the one before
-        array = lax.dynamic_update_slice_in_dim(array, part.array, bounds.value(start), dim)
+        place = bounds.value(start)
+        array = steering.updated(array, part.array, [place * (each == dim) for each in range(array.ndim)])
         start += part.shape[dim]
     return parts[0].with_axis(resized(array, dim, bound_of(axis)), dim, axis)
 

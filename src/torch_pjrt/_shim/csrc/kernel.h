@@ -27,6 +27,7 @@ struct NativePlan {
     std::vector<Result> results;  // a single return with none is an undefined tensor
   };
   py::object plan;
+  const void* pattern;  // or the plan, if that is rigid
   c10::DeviceIndex device;
   int draws;
   bool has_checks;
@@ -127,7 +128,7 @@ inline c10::SmallVector<c10::IValue, 4> record(const c10::OperatorHandle* op, co
   }
   for (const auto& number : call.numbers) tape.recording.numbers.append(number_to_python(number));
   if (op) derive_contents(*op, plan, call, arguments, returned, targets);
-  tape.append(plan.plan, call.storages, targets, std::move(line), this_thread.phase);
+  tape.append(plan.plan, plan.pattern, call.storages, targets, std::move(line), this_thread.phase);
   tape.has_checks |= plan.has_checks;
   tape.has_forward_checks |= plan.has_checks && this_thread.phase != kBackward;
   if (tape.recording.entries.size() >= tape.review_at) python.review(int(plan.device), false);

@@ -10,12 +10,10 @@
 #include <torch/library.h>
 
 #include <bit>
-#include <chrono>
 #include <shared_mutex>
-#include <thread>
 
 #include "alone.h"
-#include "xla/ffi/api/ffi.h"
+#include "pieces.h"
 
 // A build of torch may lack it.
 namespace at::native {
@@ -24,8 +22,6 @@ namespace at::native {
 
 namespace torch_pjrt {
 namespace {
-
-namespace ffi = xla::ffi;
 
 // A fork waits for the pieces that are running, or the child could inherit one of oneDNN's locks held.
 std::shared_mutex running;
@@ -106,109 +102,19 @@ class Reader {
   }
 };
 
-// To wake a thread can take as long as a small product does. So one that will soon be needed stays awake, and lets
-// any other thread have its core. This decides only who runs a piece, never what the piece computes.
-template <class Condition>
-void briefly_await(Condition is_met) {
-  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(500);
-  while (!is_met() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
-}
-
-// It outlives the handler's frame, so it owns all that it needs of that.
-struct Work {
-  std::vector<int64_t> code;  // the number of pieces, where each starts, and the pieces
-  std::vector<void*> buffers;
-  ffi::Promise promise;
-  std::atomic<int64_t> claimed = 0, finished = 0;
-  std::once_flag has_failed;
-  std::optional<ffi::Error> error;
-
-  int64_t pieces() const { return code[0]; }
-
-  void take_part() {
-    for (int64_t piece; (piece = claimed++) < pieces();) {
-      attempt(Reader(&code[code[1 + piece]], buffers));
-      finish_one();
-    }
-  }
-
-  // It waits a moment for the other pieces, so that the program stays on this thread and the helpers stay helpers.
-  void lead() {
-    take_part();
-    briefly_await([this] { return finished == pieces(); });
-    finish_one();
-  }
-
-  // Each piece counts, and so does the leader. Whoever is last goes on with the program.
-  void finish_one() {
-    if (finished++ == pieces()) error ? promise.SetError(*error) : promise.SetAvailable();
-  }
-
-  void attempt(Reader reader) {
-    const auto fail = [&](const char* what) {
-      const auto message = "torch's CPU kernel for " + reader.op_name + " failed: " + what;
-      std::call_once(has_failed, [&] { error = ffi::Error::Internal(message); });
-    };
+// `code` has the number of pieces, where each starts, and the pieces.
+ffi::Future call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                 ffi::Span<const int64_t> code) {
+  return in_pieces(pool, code[0], [code = std::vector(code.begin(), code.end()), buffers = buffers_of(operands, results)](int64_t piece) {
+    Reader reader(&code[code[1 + piece]], buffers);
     try {
       const std::shared_lock no_fork(running);
       const Alone alone;
       reader.run_call();
     } catch (const c10::Error& thrown) {
-      fail(thrown.what_without_backtrace());
-    } catch (const std::exception& thrown) {
-      fail(thrown.what());
+      throw std::runtime_error("torch's CPU kernel for " + reader.op_name + " failed: " + thrown.what_without_backtrace());
     }
-  }
-};
-
-// XLA's threads that have just helped with a call, and wait for the next.
-class Helpers {
-  std::mutex mutex_;
-  int idle_ = 0;  // those that wait, less one for each call in `handed_`
-  std::vector<std::shared_ptr<Work>> handed_;
-  std::atomic<bool> has_work_ = false;
-
-  std::shared_ptr<Work> next() {
-    std::unique_lock lock(mutex_);
-    idle_++;
-    lock.unlock();
-    briefly_await([this] { return has_work_.load(); });
-    lock.lock();
-    if (handed_.empty()) return idle_--, nullptr;
-    auto work = std::move(handed_.back());
-    handed_.pop_back();
-    has_work_ = !handed_.empty();
-    return work;
-  }
-
- public:
-  void enlist_one(const std::shared_ptr<Work>& work, ffi::ThreadPool& pool) {
-    if (const std::lock_guard lock(mutex_); idle_) {
-      idle_--;
-      handed_.push_back(work);
-      has_work_ = true;
-      return;
-    }
-    pool.Schedule([this, work] {
-      for (auto current = work; current; current = next()) current->take_part();
-    });
-  }
-};
-
-Helpers& helpers = *new Helpers;  // they may still wait when the process exits
-
-ffi::Future call(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                 ffi::Span<const int64_t> code) {
-  const auto work = std::make_shared<Work>();
-  work->code.assign(code.begin(), code.end());
-  for (size_t i = 0; i < operands.size(); i++) work->buffers.push_back(operands.get<ffi::AnyBuffer>(i)->untyped_data());
-  for (size_t i = 0; i < results.size(); i++) {
-    work->buffers.push_back(results.get<ffi::AnyBuffer>(i).value()->untyped_data());
-  }
-  ffi::Future done(work->promise);
-  for (auto others = std::min(work->pieces(), pool.num_threads()) - 1; others > 0; others--) helpers.enlist_one(work, pool);
-  work->lead();
-  return done;
+  });
 }
 
 // No op of torch's gives a float32 product to oneDNN, or lets it write into a given tensor.

@@ -66,6 +66,7 @@ inline Tensor empty_like(const Tensor& self, optional<at::ScalarType> dtype, opt
 inline Tensor to_copy(const Tensor& self, optional<at::ScalarType> dtype, optional<at::Layout> layout,
                       optional<c10::Device> device, optional<bool> pinned, bool non_blocking,
                       optional<at::MemoryFormat> format) {
+  if (non_blocking && self.is_xla() && device && device->is_cpu()) pinned = true;  // as torch does for an accelerator
   return torch_pjrt::empty_like(self, dtype, layout, device, pinned, format).copy_(self, non_blocking);
 }
 

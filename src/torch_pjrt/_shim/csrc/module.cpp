@@ -38,7 +38,9 @@ static NativePlan::Return to_return(py::handle entry) {
 }
 
 static NativePlan to_native(const py::object& plan) {
-  NativePlan native{plan, c10::DeviceIndex(plan.attr("device").cast<int>()), plan.attr("draws").cast<int>(),
+  const py::object pattern = plan.attr("sized").attr("pattern");
+  NativePlan native{plan, (pattern.attr("is_rigid").cast<bool>() ? plan : pattern).ptr(),
+                    c10::DeviceIndex(plan.attr("device").cast<int>()), plan.attr("draws").cast<int>(),
                     plan.attr("has_checks").cast<bool>(), plan.attr("written").cast<std::vector<int>>()};
   for (const auto entry : plan.attr("returns")) native.returns.push_back(to_return(entry));
   return native;
@@ -155,8 +157,8 @@ static void bind_tapes(py::module_& m) {
       .def("__len__", [](const Recording& self) { return self.entries.size(); })
       .def("nodes", &Recording::nodes)
       .def("plans", [](const Recording& self) {
-        py::list plans;
-        for (const auto& entry : self.entries) plans.append(entry.plan);
+        py::tuple plans(self.entries.size());
+        for (size_t i = 0; i < self.entries.size(); i++) plans[i] = self.entries[i].plan;
         return plans;
       })
       .def("phases", [](const Recording& self) {

@@ -40,6 +40,7 @@ struct Line {
 struct Recording {
   struct Entry {
     py::object plan;
+    const void* pattern;
     Line line;
     size_t end;  // of its sources
     int phase;
@@ -65,12 +66,13 @@ struct Recording {
     return line.code ? py::object(py::make_tuple(line.code, line.instruction)) : py::none();
   }
 
-  // Plans are interned, and the graph that is kept under a key keeps them alive, so their addresses name them.
+  // Recordings that differ only in their sizes have one key. Patterns are interned, and the graph that is kept under
+  // a key keeps them alive, so their addresses name them.
   py::bytes key(const std::vector<int32_t>& outputs) const {
     std::vector<int64_t> words{int64_t(entries.size())};
     words.reserve(1 + 2 * entries.size());
     for (const auto& entry : entries) {
-      words.push_back(reinterpret_cast<int64_t>(entry.plan.ptr()));
+      words.push_back(reinterpret_cast<int64_t>(entry.pattern));
       words.push_back(entry.end << 8 | entry.phase);
     }
     std::string text;
@@ -136,9 +138,9 @@ class Tape {
     return ~place;
   }
 
-  void append(py::handle plan, c10::ArrayRef<Block*> operands, c10::ArrayRef<Block*> targets, Line line, int phase) {
+  void append(py::handle plan, const void* pattern, c10::ArrayRef<Block*> operands, c10::ArrayRef<Block*> targets, Line line, int phase) {
     for (auto* block : operands) recording.sources.push_back(source_of(*block));
-    recording.entries.push_back({py::reinterpret_borrow<py::object>(plan), std::move(line), recording.sources.size(), phase});
+    recording.entries.push_back({py::reinterpret_borrow<py::object>(plan), pattern, std::move(line), recording.sources.size(), phase});
     for (auto* block : targets) {
       written_[block->id] = produced_++;
       if (!is_private) block->writer = this;
