@@ -1,4 +1,4 @@
-"""Copies to the host that do not wait. Each is made once the work before it has been settled. Hold the device's lock."""
+"""Copies to the host that do not wait. Each is made once the work before it is settled. Hold the device's lock."""
 
 import numpy as np
 import torch

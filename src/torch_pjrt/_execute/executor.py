@@ -145,7 +145,7 @@ def _with_inputs_placed(queue: Queue, job: Job, key: Key, meshes: list[Any]) -> 
     uploads = placement.uploads_of(job)
     if meshes:
         placement.replicate_strays(job, meshes)
-    return job.key() if meshes or uploads else key, uploads
+    return job.key() if meshes or (uploads and job.padding is None) else key, uploads
 
 
 def _replay(queue: Queue, job: Job, schedule: Replay) -> None:

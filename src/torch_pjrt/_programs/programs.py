@@ -42,7 +42,7 @@ class Interface:
 
 
 class Program:
-    """It is built in the background. It holds no reference to the job that it was made for, nor to any tensor's array."""
+    """It is built in the background. It holds no reference to its first job, nor to any tensor's array."""
 
     def __init__(
         self,

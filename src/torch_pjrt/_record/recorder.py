@@ -4,6 +4,7 @@ Threads with tensors of their own never meet. One that uses a tensor which anoth
 """
 
 import itertools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,7 @@ from torch_pjrt._shim import native
 FIRST_REVIEW = 512  # nodes; a tape is reviewed again each time it has doubled
 MOST_NODES = 1 << 16
 MOST_DEAD_BYTES = 128 << 20
+_type_of = operator.attrgetter("type")
 
 
 @dataclass(frozen=True)
@@ -271,8 +273,8 @@ def phase() -> int:
 
 
 def uses_mesh(tape: native.Tape) -> bool:
-    types = {value.type for value in tape.recording.inputs}
-    return any(each is not None and each.on_mesh for each in types) or Constraint in map(type, tape.recording.plans())
+    types = set(map(_type_of, tape.recording.inputs))
+    return any(each is not None and each.on_mesh for each in types) or Constraint in set(map(type, set(tape.recording.plans())))
 
 
 def keep_apart(reason: str) -> None:

@@ -56,6 +56,8 @@ def _attention(
     # Only torch's fused kernels take a mask together with is_causal.
     is_valid = 0 <= dropout_p <= 1 and not (is_causal and attn_mask is not None and (dropout_p or query.ndim != 4))
     if is_valid and fused.serves(*tensors) and not _prefers_math() and not torch.compiler.is_exporting():
+        if attn_mask is None and _need_no_reshaping(query, key, value, enable_gqa):
+            return fused.attend(Call(*tensors, None, None, dropout_p, is_causal, scale, _allows_library(None)))
         leading = _leading_sizes(*tensors, enable_gqa)
         if leading is not None:
             operands = _in_four_dimensions(*tensors, leading)
@@ -72,6 +74,15 @@ def _attention(
     if not out.is_nested and query.ndim == out.ndim == 4 and 0 < query.stride(1) < query.stride(2):
         return out.transpose(1, 2).contiguous().transpose(1, 2)  # as the fused op lays it out
     return out
+
+
+def _need_no_reshaping(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Return whether they are valid operands of the fused op as they are. Each layer of each token asks."""
+    own, shared, dtype = query.shape, key.shape, query.dtype
+    if len(own) != 4 or len(shared) != 4 or shared != value.shape or 0 in own or 0 in shared:
+        return False
+    fits = own[0] == shared[0] and own[3] == shared[3] and (own[1] % shared[1] == 0 if enable_gqa else own[1] == shared[1])
+    return fits and dtype in DTYPES and dtype is key.dtype is value.dtype and query.device == key.device == value.device
 
 
 def _leading_sizes(

@@ -25,19 +25,13 @@ _library = torch.library.Library("pjrt", "DEF")
 _library.define(f"attention({_ARGUMENTS}) -> Tensor[]")
 _library.define(f"attention_backward({_ARGUMENTS}, Tensor grad, Tensor[] results, bool mask_needs_grad) -> Tensor[]")
 _forward, _backward = torch.ops.pjrt.attention.default, torch.ops.pjrt.attention_backward.default
-_PLAIN_TYPES = (
-    Tensor,
-    torch.nn.Parameter,
-    internals.fake_tensor.FakeTensor,
-    internals.FunctionalTensor,
-    type(None),
-)
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, internals.fake_tensor.FakeTensor, internals.FunctionalTensor, type(None)}
 
 
 def serves(*tensors: Tensor | None) -> bool:
     """torch.func, forward mode and tensor subclasses have no rules for these ops."""
     return (
-        all(type(tensor) in _PLAIN_TYPES for tensor in tensors)
+        _PLAIN_TYPES.issuperset(map(type, tensors))
         and not internals.are_functorch_transforms_active()
         and not internals.is_in_forward_mode()
     )

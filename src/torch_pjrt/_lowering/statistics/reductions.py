@@ -17,6 +17,7 @@ from torch_pjrt._lowering.elementwise.special import log_add_exp
 from torch_pjrt._lowering.numbers import Number, by_value
 from torch_pjrt._lowering.sealing import rounded, sealed
 from torch_pjrt._lowering.table import lowers
+from torch_pjrt._runtime.forms import replaceable
 
 Dims = int | Sequence[int] | None
 Axes = tuple[int, ...]
@@ -85,7 +86,8 @@ def _truth(name: str, function: Callable[[Array, Axes], Array]) -> None:
         return convert(function(x != 0, () if dims == [] else axes_of(x, dims)), op.dtype).reshape(op.shape)
 
 
-def _first_extreme(x: Array, axis: int, name: str) -> Array:
+@replaceable
+def first_extreme(x: Array, axis: int, name: str) -> Array:
     """JAX's own finds the first NaN only if the reduction runs in order, which on a GPU it does not."""
     if not is_inexact(x.dtype):
         return jnp.argmax(x, axis) if name == "max" else jnp.argmin(x, axis)
@@ -105,7 +107,7 @@ def _first_extreme(x: Array, axis: int, name: str) -> Array:
 def _extreme(name: str, value: Callable[..., Array]) -> None:
     @lowers(f"arg{name}")
     def index(op: Context, x: Array, dim: int | None, _keepdim: bool) -> Array:
-        return _first_extreme(*along(x.ravel() if dim is None else x, dim or 0), name).reshape(op.shape)
+        return first_extreme(*along(x.ravel() if dim is None else x, dim or 0), name).reshape(op.shape)
 
     @lowers(f"{name}.dim")
     def value_and_index(op: Context, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:

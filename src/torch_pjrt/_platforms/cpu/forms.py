@@ -1,5 +1,6 @@
 """Which of the portable functions the CPU platform replaces, and with what."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +11,14 @@ from jax.extend.core import JaxprEqn
 
 from torch_pjrt._lowering import portable as under_any_options
 from torch_pjrt._lowering import steering
-from torch_pjrt._lowering.context import Context
+from torch_pjrt._lowering.context import Context, Spec
 from torch_pjrt._lowering.dtypes import is_floating, is_inexact
 from torch_pjrt._lowering.elementwise import extremes as plain_extremes
 from torch_pjrt._lowering.linalg import matmul
 from torch_pjrt._lowering.sealing import sealed
 from torch_pjrt._lowering.spatial.convolution import convolver
 from torch_pjrt._lowering.statistics.random import uniform_numbers
+from torch_pjrt._lowering.statistics.reductions import first_extreme
 from torch_pjrt._platforms.cpu import (
     convolution,
     extremes,
@@ -53,6 +55,21 @@ def _padded_convolution(lhs: Array, rhs: Array, *settings: Any) -> Array | None:
     return convolution.conv_general_dilated(lhs, rhs, *settings) if library.serves(lhs, rhs) else None
 
 
+def _first_extreme(x: Array, axis: int, name: str) -> Array:
+    """A reduction of pairs takes one element at a time. For a long row, two passes in vectors are far quicker."""
+    in_one_pass = functools.partial(portable(first_extreme), axis=axis, name=name)
+    if not library.serves(x) or x.dtype != np.float32 or axis != x.ndim - 1 or not reductions.LONGEST_RUN < x.shape[axis] < 2**31:
+        return in_one_pass(x)
+
+    def in_two_passes(x: Array) -> list[Array]:
+        x = library.materialized(x)  # both must see the same roundings
+        is_extreme = (x == getattr(jnp, name)(x, axis, keepdims=True)) | (x != x)
+        places = jnp.where(is_extreme, lax.broadcasted_iota(np.int32, x.shape, axis), x.shape[axis])
+        return [places.min(axis).astype(np.int64)]
+
+    return library.either(in_two_passes, lambda x: [in_one_pass(x)], [x], [Spec(x.shape[:-1], np.dtype(np.int64))])[0]
+
+
 def _bind_under_any_options(equation: JaxprEqn, operands: list[Any]) -> Any:
     if equation.primitive not in reductions.KINDS:
         return portable(under_any_options.bind)(equation, operands)
@@ -67,6 +84,7 @@ def _reduce_without_library(x: Array, axes: Sequence[int], combine: reductions.C
 
 FORMS: dict[Any, Any] = {
     matmul.rounded_product: _product,
+    first_extreme: _first_extreme,
     convolver: lambda _: convolution.Fastest,
     uniform_numbers: threefry.uniform,
     plain_extremes.exp: extremes.exp,
