@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from types import ModuleType
 
-from torch_pjrt._compat import generation, hugging_face, lightning
+from torch_pjrt._compat import batching, generation, hugging_face, lightning
 from torch_pjrt._private.patches import after_import
 
 Patches = dict[str, Callable[[ModuleType], None]]
@@ -14,11 +14,18 @@ _TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 _FABRICS = ("lightning.fabric", "lightning_fabric")
 _CONNECTORS = [f"{name}.trainer.connectors.accelerator_connector" for name in _TRAINERS]
 _CONNECTORS += [f"{name}.connector" for name in _FABRICS]
+_BATCHING = "transformers.generation.continuous_batching"
 
 # These change nothing until the library is told to use the device.
 _ALWAYS: Patches = {
     "accelerate.accelerator": hugging_face.patch_accelerator,
     "accelerate.state": hugging_face.add_process_group,
+    f"{_BATCHING}.cache_allocators.full_attention": batching.patch_allocator,
+    f"{_BATCHING}.continuous_api": batching.patch_manager,
+    f"{_BATCHING}.initialization": batching.patch_defaults,
+    f"{_BATCHING}.input_outputs": batching.patch_inputs,
+    f"{_BATCHING}.model_runner": batching.patch_runner,
+    f"{_BATCHING}.utils": batching.patch_utilities,
     "transformers.generation.utils": generation.patch_generation,
     "transformers.integrations.sdpa_attention": generation.patch_attention,
     "transformers.modeling_utils": generation.patch_models,

@@ -49,13 +49,6 @@ def _memory_stats(index: int) -> dict[str, Any]:
     return {"allocated_bytes": {"all": {"current": current, "peak": peak}}}
 
 
-def _memory_info(index: int) -> tuple[int, int]:
-    used = module.memory_allocated(index)
-    from torch_pjrt._runtime import client
-
-    return max(0, client.device_memory() - used), client.device_memory()
-
-
 def _refuse(name: str, *_: Any) -> NoReturn:
     raise NotImplementedError(f"The xla device has no torch.accelerator.{name}.")
 
@@ -72,7 +65,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "isAllocatorInitialized": module.is_initialized,
     "emptyCache": module.empty_cache,
     "getDeviceStats": _memory_stats,
-    "getMemoryInfo": _memory_info,
+    "getMemoryInfo": module.mem_get_info,
     "resetPeakStats": module.reset_peak_memory_stats,
     "resetAccumulatedStats": module._index,  # it checks the index: no statistic accumulates
     "getDeviceCapability": functools.partial(_refuse, "get_device_capability"),

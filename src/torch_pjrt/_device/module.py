@@ -37,6 +37,7 @@ __all__ = [
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",
+    "mem_get_info",
     "memory_allocated",
     "reset_peak_memory_stats",
     "set_device",
@@ -169,6 +170,14 @@ def memory_allocated(device: _Device = None) -> int:
 def max_memory_allocated(device: _Device = None) -> int:
     """Return the peak of `memory_allocated`, with the temporary buffers of a running program added."""
     return native.usage(_index(device))[1]
+
+
+def mem_get_info(device: _Device = None) -> tuple[int, int]:
+    """Return the bytes that no live tensor takes, and all that the device has."""
+    used = memory_allocated(device)
+    from torch_pjrt._runtime import client
+
+    return max(0, client.device_memory() - used), client.device_memory()
 
 
 def reset_peak_memory_stats(device: _Device = None) -> None:

@@ -274,7 +274,9 @@ def phase() -> int:
 
 def uses_mesh(tape: native.Tape) -> bool:
     types = set(map(_type_of, tape.recording.inputs))
-    return any(each is not None and each.on_mesh for each in types) or Constraint in set(map(type, set(tape.recording.plans())))
+    return any(each is not None and each.on_mesh for each in types) or Constraint in set(
+        map(type, set(tape.recording.plans()))
+    )
 
 
 def keep_apart(reason: str) -> None:

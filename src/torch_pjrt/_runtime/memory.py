@@ -96,6 +96,18 @@ def _allocator(sizes: tuple[int, ...], devices: tuple[Any, ...]) -> Any:
 
 
 @replaceable
+def unwritten(shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    return lax.empty(shape, dtype)
+
+
+@functools.lru_cache(maxsize=16)
+def allocator_of(shape: tuple[int, ...], dtype: np.dtype, device: int) -> jax.stages.Compiled:
+    """Return a program that gives such an array, and writes nothing to it."""
+    with client.numerics():
+        return jax.jit(lambda: unwritten(shape, dtype), out_shardings=client.sharding_of(device)).lower().compile()
+
+
+@replaceable
 def is_short_of_mappings() -> bool:
     """Return whether the process must drop programs, to have memory mappings left for new ones."""
     return False

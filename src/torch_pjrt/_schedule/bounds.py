@@ -31,8 +31,10 @@ class _Costs:
         self._skips = policy.products_skip_padding and not request.is_on_mesh
         self.idle = policy.work_of_recording * len(fit.forms)  # this much takes no longer than recording does
         inputs = Counter(zip(fit.inputs.values(), map(request.types.__getitem__, fit.inputs)))
-        self._copies: list[tuple[Storage, ArrayType, int]] = [  # of padded inputs, to another bucket
-            (storage, each, count * (4 * policy.work_of_recording + 2 * math.prod(each.shape)))
+        launch = policy.tensors_like_a_launch * policy.work_of_recording
+        # Of padded inputs, to another bucket. Each counts twice, since in a loop the results are moved back.
+        self._copies: list[tuple[Storage, ArrayType, int]] = [
+            (storage, each, 2 * count * (launch + 2 * math.prod(each.shape)))
             for (storage, each), count in inputs.items()
             if each is not None and each.sizes
         ]

@@ -61,4 +61,5 @@ class Policy:
     growth_to_keep_bounds: float = 1.1  # of the work, if that spares padded inputs a copy
     # A tighter bucket is added once it would have saved the work of its compile. These estimate that work.
     tensors_like_compiling_an_op: int = 1000
+    tensors_like_a_launch: int = 16
     ops_of_any_compile: int = 64

@@ -81,7 +81,9 @@ def _need_no_reshaping(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bo
     own, shared, dtype = query.shape, key.shape, query.dtype
     if len(own) != 4 or len(shared) != 4 or shared != value.shape or 0 in own or 0 in shared:
         return False
-    fits = own[0] == shared[0] and own[3] == shared[3] and (own[1] % shared[1] == 0 if enable_gqa else own[1] == shared[1])
+    fits = (
+        own[0] == shared[0] and own[3] == shared[3] and (own[1] % shared[1] == 0 if enable_gqa else own[1] == shared[1])
+    )
     return fits and dtype in DTYPES and dtype is key.dtype is value.dtype and query.device == key.device == value.device
 
 

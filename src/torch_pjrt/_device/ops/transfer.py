@@ -12,7 +12,7 @@ from torch_pjrt._execute.values import on_host, value_with
 from torch_pjrt._ir.views import View
 from torch_pjrt._lowering.context import Unsupported
 from torch_pjrt._record import recorder
-from torch_pjrt._runtime import client
+from torch_pjrt._runtime import client, memory
 from torch_pjrt._shim import native
 
 # Smaller uploads wait on the host and go with the first program that uses them, which is quicker.
@@ -116,6 +116,13 @@ def upload_zeros(target: torch.Tensor) -> None:
     zeros = np.zeros(view.memory_shape, view.array_dtype)
     client.count_upload(nbytes)
     recorder.assign(storage_id, target.device.index, value_with(zeros, client.sharding_of(target.device.index)))
+
+
+def allocate(target: torch.Tensor) -> None:
+    """Give a whole tensor an array with arbitrary contents. On the CPU platform, its pages take no memory until used."""
+    storage_id, nbytes, _ = native.locate(target)
+    view, device = View.of(target, nbytes), target.device.index
+    recorder.assign(storage_id, device, value_with(memory.allocator_of(view.memory_shape, view.array_dtype, device)()))
 
 
 def host_view(tensor: torch.Tensor, reason: str) -> torch.Tensor:

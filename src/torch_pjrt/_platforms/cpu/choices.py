@@ -33,6 +33,11 @@ def is_bound_by_weight(batch: int, rows: int, inner: int, columns: int) -> bool:
     return batch == 1 and rows <= MOST_ROWS_FOR_OWN_LOOPS and is_wide and inner % 8 == 0
 
 
+def suits_own_loops(dtype: np.dtype, rows: int, is_inner_last: bool) -> bool:
+    """They add up a weight's rows more slowly than they multiply along them, and the libraries then catch up sooner."""
+    return is_inner_last or dtype != np.float32 or 2 * rows <= MOST_ROWS_FOR_OWN_LOOPS
+
+
 def for_product(dtype: np.dtype, batch: int, rows: int, inner: int, columns: int) -> ProductForm:
     each = rows * inner * columns
     is_small = batch * each < LEAST_MULTIPLICATIONS or each < LEAST_MULTIPLICATIONS_OF_A_MATRIX

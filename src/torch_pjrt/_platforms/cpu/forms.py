@@ -34,7 +34,7 @@ from torch_pjrt._platforms.cpu import (
     threefry,
 )
 from torch_pjrt._runtime.forms import portable
-from torch_pjrt._runtime.memory import has_room, is_short_of_mappings
+from torch_pjrt._runtime.memory import has_room, is_short_of_mappings, unwritten
 from torch_pjrt._shapes.rules import shortcuts
 
 
@@ -58,7 +58,12 @@ def _padded_convolution(lhs: Array, rhs: Array, *settings: Any) -> Array | None:
 def _first_extreme(x: Array, axis: int, name: str) -> Array:
     """A reduction of pairs takes one element at a time. For a long row, two passes in vectors are far quicker."""
     in_one_pass = functools.partial(portable(first_extreme), axis=axis, name=name)
-    if not library.serves(x) or x.dtype != np.float32 or axis != x.ndim - 1 or not reductions.LONGEST_RUN < x.shape[axis] < 2**31:
+    if (
+        not library.serves(x)
+        or x.dtype != np.float32
+        or axis != x.ndim - 1
+        or not reductions.LONGEST_RUN < x.shape[axis] < 2**31
+    ):
         return in_one_pass(x)
 
     def in_two_passes(x: Array) -> list[Array]:
@@ -100,6 +105,7 @@ FORMS: dict[Any, Any] = {
     shortcuts.convolution: _padded_convolution,
     shortcuts.product_without_padding: padded_products.product,
     under_any_options.bind: _bind_under_any_options,
+    unwritten: library.unwritten,
     has_room: memory.has_room,
     is_short_of_mappings: memory.is_short_of_mappings,
 }

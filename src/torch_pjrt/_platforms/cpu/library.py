@@ -178,9 +178,14 @@ def materialized(x: Array) -> Array:
     return _materialized_p.bind(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
+def unwritten(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Return the result of a call that does nothing. JAX's `empty` would write zeros here."""
+    return run(lambda _: [], [], [Spec(shape, dtype)])[0]
+
+
 def _joined(pieces: Iterable[Call]) -> np.ndarray:
     codes = [piece.code for piece in pieces]
-    starts = itertools.accumulate(map(len, codes[:-1]), initial=1 + len(codes))
+    starts = [*itertools.accumulate(map(len, codes), initial=1 + len(codes))][:-1]
     return np.array([len(codes), *starts, *itertools.chain.from_iterable(codes)], np.int64)
 
 

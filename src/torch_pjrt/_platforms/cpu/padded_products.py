@@ -28,6 +28,8 @@ def product(
     sizes = (1, left.size(left.free), left.size(left.inner), right.size(right.free))
     if not library.serves(lhs, rhs) or lhs.dtype != FLOAT32 or (form := choices.for_product(FLOAT32, *sizes)) == "xla":
         return None
+    if dim != summed[0] and choices.is_bound_by_weight(*sizes):  # so few rows of padding cost little
+        return None
     bounds, is_summed = [bound for _, bound in factors], dim == summed[0]
 
     def portable(lhs: Array, rhs: Array, true_sizes: Array) -> list[Array]:

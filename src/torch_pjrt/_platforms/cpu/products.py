@@ -48,19 +48,21 @@ def dot_general(
     working = dtype if is_half and dtype == lhs.dtype and choices.onednn_takes(dtype) else FLOAT32
     shape = (*(lhs.shape[axis] for axis in left.batch + left.free), *(rhs.shape[axis] for axis in right.free))
 
-    def by_own_loops(lhs: Array, rhs: Array, bias: Array | None = None) -> list[Array]:
+    form = choices.for_product(working, *sizes)
+    has_few_rows = rhs.dtype in weight_products.FORMATS and choices.is_bound_by_weight(*sizes)
+    if form == "xla" and not has_few_rows:
+        return plain(*operands)[0]
+
+    def by_own_loops(lhs: Array, rhs: Array) -> Array:
         _, rows, inner, columns = sizes
         x, sums_rows = lax.transpose(lhs, left.batch + left.free + left.inner), not right.is_inner_last(rhs)
         weight = right.grouped(rhs).reshape((inner, columns) if sums_rows else (columns, inner))
-        total = weight_products.multiply(x.reshape(rows, inner), weight, sums_rows).reshape(shape)
-        return [convert(total if bias is None else total + convert(bias, FLOAT32), dtype)]
-
-    if rhs.dtype in weight_products.FORMATS and choices.is_bound_by_weight(*sizes):
-        return library.either(by_own_loops, plain, operands, [Spec(shape, dtype)])[0]
-    if (form := choices.for_product(working, *sizes)) == "xla":
-        return plain(*operands)[0]
+        return weight_products.multiply(x.reshape(rows, inner), weight, sums_rows).reshape(shape)
 
     def by_library(lhs: Array, rhs: Array, bias: Array | None = None) -> list[Array]:
+        if has_few_rows and (form == "xla" or choices.suits_own_loops(rhs.dtype, sizes[1], right.is_inner_last(rhs))):
+            total = by_own_loops(lhs, rhs)
+            return [convert(total if bias is None else total + convert(bias, FLOAT32), dtype)]
         a, b = convert(left.grouped(lhs), working), convert(right.grouped(rhs), working)
         transposed = (not left.is_inner_last(lhs), right.is_inner_last(rhs))
         if working == FLOAT32:
