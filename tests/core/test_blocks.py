@@ -52,20 +52,20 @@ def test_training_in_blocks_follows_the_cpu_and_depth_compiles_nothing_more(smal
 
 @pytest.mark.slow
 def test_a_step_that_goes_on_is_joined_into_one_program_at_a_fixed_count(small_blocks, change_policy):
-    change_policy(run_that_compiles_whole=2, first_whole_run=5)
+    change_policy(training_step_that_compiles_whole=2)
     start, ids, executions = deep_model(8).double(), torch.randint(9, (6,)), []
     model = copy.deepcopy(start).to("xla")
     for _ in range(7):
         torch_pjrt.reset_metrics()
         train(model, [ids.to("xla")])
         executions.append(torch_pjrt.metrics().executions)
-    assert [count == 1 for count in executions] == [False] * 4 + [True] * 3
+    assert [count == 1 for count in executions] == [False] * 3 + [True] * 4
     train(start, [ids] * 7)
     torch.testing.assert_close(model.state_dict(), start.state_dict(), check_device=False)
 
 
 def test_inference_that_goes_on_is_joined_too(small_blocks, change_policy):
-    change_policy(run_that_compiles_whole=2, first_whole_run=4)
+    change_policy(run_that_compiles_whole=2)
     model, ids, executions = deep_model(8).eval().requires_grad_(False), torch.randint(9, (6,)), []
     expected, model = model(ids), model.to("xla")
     with torch_pjrt.explain(schedules=True) as report:

@@ -113,20 +113,21 @@ def test_ops_that_cannot_be_replayed_get_parts_of_their_own():
     assert isinstance(choose(graph_of((EXP, (~0,)), outputs=(0,)), Past(variants=9), REPLAYING), Whole)
 
 
-@pytest.mark.parametrize("graph", [deep_step(30), chain(5, 700)], ids=["training", "inference"])
-def test_one_count_moves_a_graph_from_replay_to_blocks_to_a_whole_program(graph):
+@pytest.mark.parametrize(("graph", "runs"), [(deep_step(30), 128), (chain(5, 700), 32)], ids=["training", "inference"])
+def test_one_count_moves_a_graph_from_replay_to_blocks_to_a_whole_program(graph, runs):
     schedule = choose(graph, Past(runs=17, variants=9), REPLAYING)
     assert type(choose(graph, Past(runs=16, variants=9), REPLAYING)) in (Replay, Parts)
-    assert (type(schedule), schedule.until, schedule.compiles_whole) == (Blocks, 128, False)
-    later = choosing.next_tier(schedule, 128, POLICY)
-    assert (later.split, later.until, later.compiles_whole) == (schedule.split, 256, True)
-    assert str(choosing.next_tier(later, 256, POLICY)) == "one program, as it has run 256 times"
+    assert (type(schedule), schedule.until, schedule.compiles_whole) == (Blocks, runs, False)
+    later = choosing.next_tier(schedule, runs, POLICY)
+    assert (later.split, later.until, later.compiles_whole) == (schedule.split, 2 * runs, True)
+    assert str(choosing.next_tier(later, 2 * runs, POLICY)) == f"one program, as it has run {2 * runs} times"
     assert isinstance(choose(graph, allowed=~Allowed.BLOCKS), Whole)
 
 
 def test_a_graph_that_is_too_large_or_too_wide_stays_in_blocks():
     wide = graph_of(*[(MUL, (turn - 1, ~(turn + 1))) for turn in range(193)], outputs=(192,))
-    assert choose(wide).until == choose(chain(5, 700), policy=Policy(largest_whole=699)).until == math.inf
+    assert choose(chain(5, 700), policy=Policy(largest_whole=699)).until == math.inf
+    assert [choose(wide, policy=Policy(most_inputs_of_a_wide_whole=n)).until for n in (193, 194)] == [math.inf, 32]
     assert str(choose(wide)) == "5 blocks of 1 + 4 x 48 ops, as they compile sooner"
 
 

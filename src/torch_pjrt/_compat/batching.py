@@ -88,7 +88,7 @@ def patch_allocator(allocator: ModuleType) -> None:
 
 
 def _leave_unwritten(rows: torch.Tensor, zeroed: int) -> None:
-    """Give the cache an array of its real dtype. Only the spare sectors at its start are read before they are written."""
+    """Give the cache an array of its real dtype. Only its first, spare sectors are read before they are written."""
     from torch_pjrt._device.ops import transfer
 
     transfer.allocate(rows)

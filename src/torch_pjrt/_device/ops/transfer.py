@@ -119,7 +119,7 @@ def upload_zeros(target: torch.Tensor) -> None:
 
 
 def allocate(target: torch.Tensor) -> None:
-    """Give a whole tensor an array with arbitrary contents. On the CPU platform, its pages take no memory until used."""
+    """Give a whole tensor an array with arbitrary contents. On the CPU platform, unused pages take no memory."""
     storage_id, nbytes, _ = native.locate(target)
     view, device = View.of(target, nbytes), target.device.index
     recorder.assign(storage_id, device, value_with(memory.allocator_of(view.memory_shape, view.array_dtype, device)()))

@@ -89,11 +89,9 @@ def _run(
     masks = [jnp.where(m, 0, -np.inf).astype(query.dtype) if m.dtype == bool else m for m in masks]
     masks = [m.astype(query.dtype) if query.dtype == np.float64 else m for m in masks]
 
-    gathered = [x for x in operands if library.memory_order(x)[-3:] == (2, 1, 3)]
-
     def is_by_position(x: Any) -> bool:
         """A model's projections keep the heads of one position together. A cache of earlier keys does not."""
-        return len(x.shape) == 4 and (x.shape[2] == query.shape[2] or any(x is each for each in gathered))
+        return len(x.shape) == 4 and x.shape[2] == query.shape[2]
 
     def pieces(*views: View) -> Iterator[Call]:
         given, made = views[len(masks) :][: len(operands)], views[-len(results) :]
