@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from types import ModuleType
 
-from torch_pjrt._compat import batching, generation, hugging_face, lightning
+from torch_pjrt._compat import batching, generation, hugging_face, lightning, quantization
 from torch_pjrt._private.patches import after_import
 
 Patches = dict[str, Callable[[ModuleType], None]]
@@ -26,6 +26,7 @@ _ALWAYS: Patches = {
     f"{_BATCHING}.input_outputs": batching.patch_inputs,
     f"{_BATCHING}.model_runner": batching.patch_runner,
     f"{_BATCHING}.utils": batching.patch_utilities,
+    "torchao.kernel.intmm": quantization.patch_integer_products,
     "transformers.generation.utils": generation.patch_generation,
     "transformers.integrations.sdpa_attention": generation.patch_attention,
     "transformers.modeling_utils": generation.patch_models,

@@ -33,7 +33,7 @@ def start() -> None:
             return
         from torch_pjrt._device import autograd, dispatch, marks, optimizer_steps, precision
         from torch_pjrt._device.attention import dense, flex, fused, jagged
-        from torch_pjrt._device.ops import recurrent
+        from torch_pjrt._device.ops import packed_weights, recurrent
         from torch_pjrt._runtime import client
 
         try:
@@ -45,6 +45,7 @@ def start() -> None:
         client.platform().start()
         dispatch.connect()
         recurrent.connect()
+        packed_weights.connect()
         for attention in (fused, dense, jagged, flex):
             attention.connect()
         optimizer_steps.connect()

@@ -32,6 +32,7 @@ TARGETS = """
     torch._C:_set_fp32_precision_setter
     torch._subclasses.fake_tensor:_is_indexed_device_type
     torch._subclasses.fake_tensor:FakeTensor.__new__
+    torch._utils:_get_restore_location
     torch.amp:GradScaler.step
     torch.autograd:_engine_run_backward
     torch.autograd.graph:_engine_run_backward

@@ -21,6 +21,8 @@ from torch_pjrt._ir.plans import Constraint, Fence, ForeachPlan, OpPlan, Plan
 from torch_pjrt._ir.signatures import Signature
 from torch_pjrt._lowering import dtypes, steering
 from torch_pjrt._lowering.context import PASSED, Check, Context, Spec
+from torch_pjrt._lowering.linalg.narrow import Narrow, widened_from
+from torch_pjrt._passes import narrow_weights
 from torch_pjrt._programs import strided
 from torch_pjrt._runtime import client, source
 
@@ -59,6 +61,7 @@ class Tracing:
         values = {~index: cell for index, cell in enumerate(inputs)}
         statements = list(graph.statements())
         scopes: dict[source.Line, str] = {}
+        narrow = narrow_weights.found_in(graph, numbers)
         read_into: dict[int, list[Cell]] = {}  # for each input, the results of its last reader in the backward pass
         for plan, sources, phase, self._position, outputs, indices in statements:
             if type(plan) is Fence:
@@ -78,6 +81,8 @@ class Tracing:
             if phase == BACKWARD:
                 read_into.update((each, fresh) for each in sources if each < 0)
             values.update(zip(outputs, [*(cells[position] for position in plan.written), *fresh]))
+            if outputs and outputs[0] in narrow:
+                _note_narrow(values[outputs[0]], narrow[outputs[0]], values)
         return values
 
     def final(self, cell: Cell) -> Array | None:
@@ -159,6 +164,15 @@ class Tracing:
         self.checks += [(self._position, name, check) for check in checks]
         self.codes += codes
         return frozenset(range(first, len(self.checks)))
+
+
+def _note_narrow(wide: Cell, narrow: Narrow, values: dict[int, Cell]) -> None:
+    def array_of(part: narrow_weights.Part) -> Array:
+        return strided.reinterpret(values[part.source].array, dtypes.to_numpy(part.dtype))  # type: ignore[arg-type]
+
+    cells = [values[part.source] for part in jax.tree.leaves(narrow)]
+    if wide.array is not None and all(cell.array is not None and cell.undo is None for cell in (wide, *cells)):
+        wide.array = widened_from(wide.array, jax.tree.map(array_of, narrow))
 
 
 def _order_after(results: Sequence[Cell], weight: Cell) -> None:

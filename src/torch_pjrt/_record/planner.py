@@ -107,10 +107,11 @@ def _effects_of(call: Call, lowering: Lowering, functional: Operator | None) -> 
     return Effects(written, returns, tuple(results), _promoted(outcome.arguments))
 
 
-def plan_function(call: Call, lowering: Lowering, views: Sequence[View], written: tuple[int, ...] = ()) -> Plan:
-    """Plan an op that returns one list of tensors, whose layouts the caller knows, and writes these operands."""
-    results = [*(call.operands[index].view for index in written), *views]
-    return _intern(call, lowering, Effects(written, (tuple(views),), tuple(map(_spec, results)), None))
+def plan_function(call: Call, lowering: Lowering, made: View | Sequence[View], written: tuple[int, ...] = ()) -> Plan:
+    """Plan an op that returns one tensor or one list of them, in layouts that the caller knows, and writes these operands."""
+    returned = made if isinstance(made, View) else tuple(made)
+    results = [*(call.operands[index].view for index in written), *leaves([returned])]
+    return _intern(call, lowering, Effects(written, (returned,), tuple(map(_spec, results)), None))
 
 
 def _new_views(returns: Sequence[Any]) -> list[View | None]:

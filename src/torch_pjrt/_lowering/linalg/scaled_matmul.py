@@ -10,6 +10,7 @@ from jax import Array
 from torch_pjrt._lowering.context import Context, Unsupported
 from torch_pjrt._lowering.dtypes import FLOAT32, convert, widen
 from torch_pjrt._lowering.linalg.matmul import product
+from torch_pjrt._lowering.linalg.narrow import Narrow, widened_from
 from torch_pjrt._lowering.table import lowers
 
 BFLOAT16 = np.dtype(jnp.bfloat16)  # holds every float8 and int8 exactly
@@ -42,6 +43,10 @@ def _dequantized(x: Array, scales: Array, recipe: int) -> Array:
     return widen(x) * each
 
 
+def _widened(weight: Array, dtype: np.dtype) -> Array:
+    return widened_from(convert(weight, dtype), Narrow(weight))
+
+
 def _product(
     op: Context, a: Array, b: Array, scales: Sequence[Array], recipes: Sequence[int], bias: Array | None
 ) -> Array:
@@ -49,7 +54,7 @@ def _product(
     if BLOCK_1X16 in recipes:
         raise Unsupported("blocks of 16 are for 4-bit floats")
     if recipes[0] in (TENSOR, ROW):
-        total = product(op, convert(a, BFLOAT16), convert(b, BFLOAT16))
+        total = product(op, convert(a, BFLOAT16), _widened(b.T, BFLOAT16).T)  # torch wants `b` by columns
         total = total * (scales[0].reshape(-1, 1) * scales[1].reshape(1, -1))
     else:
         total = product(op, _dequantized(a, scales[0], recipes[0]), _dequantized(b.T, scales[1], recipes[1]).T)
@@ -86,4 +91,4 @@ def scaled_mm_by_recipe(op: Context, a: Array, b: Array, *options: Any) -> Array
 
 @lowers("_weight_int8pack_mm")
 def int8_weights(op: Context, x: Array, weight: Array, scales: Array) -> Array:
-    return convert(product(op, x, convert(weight, x.dtype).T) * convert(scales, FLOAT32), op.dtype)
+    return convert(product(op, x, _widened(weight, x.dtype).T) * convert(scales, FLOAT32), op.dtype)

@@ -33,9 +33,14 @@ def is_bound_by_weight(batch: int, rows: int, inner: int, columns: int) -> bool:
     return batch == 1 and rows <= MOST_ROWS_FOR_OWN_LOOPS and is_wide and inner % 8 == 0
 
 
-def suits_own_loops(dtype: np.dtype, rows: int, is_inner_last: bool) -> bool:
+def suits_own_loops(is_narrow: bool, rows: int, is_inner_last: bool) -> bool:
     """They add up a weight's rows more slowly than they multiply along them, and the libraries then catch up sooner."""
-    return is_inner_last or dtype != np.float32 or 2 * rows <= MOST_ROWS_FOR_OWN_LOOPS
+    return is_inner_last or is_narrow or 2 * rows <= MOST_ROWS_FOR_OWN_LOOPS
+
+
+def takes_integers(rows: int, inner: int, columns: int) -> bool:
+    """Without these instructions, torch's kernel is a plain loop."""
+    return "avx512_vnni" in _processor() and rows * inner * columns >= LEAST_MULTIPLICATIONS
 
 
 def for_product(dtype: np.dtype, batch: int, rows: int, inner: int, columns: int) -> ProductForm:

@@ -14,7 +14,7 @@ from torch_pjrt._lowering import steering
 from torch_pjrt._lowering.context import Context, Spec
 from torch_pjrt._lowering.dtypes import is_floating, is_inexact
 from torch_pjrt._lowering.elementwise import extremes as plain_extremes
-from torch_pjrt._lowering.linalg import matmul
+from torch_pjrt._lowering.linalg import matmul, narrow
 from torch_pjrt._lowering.sealing import sealed
 from torch_pjrt._lowering.spatial.convolution import convolver
 from torch_pjrt._lowering.statistics.random import uniform_numbers
@@ -26,6 +26,7 @@ from torch_pjrt._platforms.cpu import (
     layouts,
     library,
     memory,
+    narrow_marks,
     ordering,
     padded_products,
     products,
@@ -90,6 +91,8 @@ def _reduce_without_library(x: Array, axes: Sequence[int], combine: reductions.C
 FORMS: dict[Any, Any] = {
     matmul.rounded_product: _product,
     first_extreme: _first_extreme,
+    narrow.widened_from: narrow_marks.marked,
+    "_int_mm": lambda _, a, b: products.integer_product(a, b),
     convolver: lambda _: convolution.Fastest,
     uniform_numbers: threefry.uniform,
     plain_extremes.exp: extremes.exp,

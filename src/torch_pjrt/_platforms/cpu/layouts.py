@@ -20,8 +20,10 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from torch_pjrt._lowering.either import either_p
+from torch_pjrt._lowering.linalg.narrow import Narrow
 from torch_pjrt._lowering.primitives import ELEMENTWISE, ONE_HOT_MATRIX
 from torch_pjrt._platforms.cpu import choices, library
+from torch_pjrt._platforms.cpu.narrow_marks import mark_p
 
 Order = tuple[int, ...]  # of a value's axes in memory, outermost first
 
@@ -48,6 +50,7 @@ class _Laid:
     leads: bool = field(default=False, metadata={"static": True})  # whether what is computed from it is laid out alike
     row_sums: Any = None  # of a matrix, if they are known. XLA would write all of it to memory to sum it.
     is_broadcast: bool = field(default=False, metadata={"static": True})  # if so, it costs the same in any order
+    narrow: Narrow | None = None  # what its array was widened from
 
     @classmethod
     def plain(cls, array: Any) -> "_Laid":
@@ -164,6 +167,11 @@ class _Rewriter:
             return self._call_library(params["by_library"], equation, operands)
         if _is_one_hot_matrix(equation):
             return [_one_hot_matrix(equation, *(x.in_order() for x in operands))]
+        if equation.primitive is mark_p:
+            wide, *parts = (x.in_order() for x in operands)
+            return [replace(_Laid.plain(wide), narrow=jax.tree.unflatten(params["structure"], parts))]
+        if name == "reshape" and (x := operands[0]).narrow and x.in_order() is x.array and not params["dimensions"]:
+            return [replace(_Laid.plain(_bind(equation, [x.array])[0]), narrow=x.narrow)]
         has_sums = any(x.row_sums is not None for x in operands)
         if name == "reduce_sum" and has_sums and tuple(params["axes"]) == (1,):
             return [_Laid.plain(operands[0].row_sums)]
@@ -171,7 +179,8 @@ class _Rewriter:
             return self._jitted(params["jaxpr"], params["name"])(*operands)
         if name == "transpose" and not operands[0].is_flat:
             (x,) = operands
-            return [_Laid.ordered(x.array, list(map(params["permutation"].index, x.order)), x.leads)]
+            turned = _Laid.ordered(x.array, list(map(params["permutation"].index, x.order)), x.leads)
+            return [replace(turned, narrow=x.narrow)]
         if name == "optimization_barrier":
             arrays = _bind(equation, [x.array for x in operands])
             return [replace(x, array=array) for array, x in zip(arrays, operands)]
@@ -202,8 +211,9 @@ class _Rewriter:
         return jax.jit(op)
 
     def _call_library(self, form: library.Form, equation: JaxprEqn, operands: list[_Laid]) -> list[_Laid]:
-        traced = library.traced(form, [atom.aval for atom in equation.invars], [x.order for x in operands])
-        results = self.evaluate(traced, operands)
+        narrow = [x.narrow for x in operands]
+        traced = library.traced(form, [atom.aval for atom in equation.invars], [x.order for x in operands], narrow)
+        results = self.evaluate(traced, [*operands, *map(_Laid.plain, jax.tree.leaves(narrow))])
         return [x if x.is_flat else _Laid.ordered(x.array, x.order, leads=True) for x in results]
 
 

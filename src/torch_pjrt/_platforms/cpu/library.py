@@ -27,6 +27,7 @@ from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.context import Spec
 from torch_pjrt._lowering.dtypes import to_torch
 from torch_pjrt._lowering.either import Form
+from torch_pjrt._lowering.linalg.narrow import Narrow
 from torch_pjrt._platforms.cpu import threads
 from torch_pjrt._runtime import client, settings
 from torch_pjrt._shim import native
@@ -34,7 +35,8 @@ from torch_pjrt._shim import native
 LEAST_FLOPS_OF_A_PIECE = 4e6  # less is done sooner than another thread wakes
 FLOPS_OF_A_MOVED_ELEMENT = 24
 _NONE, _BOOL, _INT, _FLOAT, _STRING, _LIST, _VIEW, _CALL, _ELEMENT = range(9)
-_orders: ContextVar[Sequence[tuple[Any, tuple[int, ...]]]] = ContextVar("orders", default=())
+# Of each operand of the form that is being traced: the order of its axes in memory, and what it was widened from.
+_known: ContextVar[Sequence[tuple[Any, tuple[int, ...], Narrow | None]]] = ContextVar("known", default=())
 
 CALL = "torch_pjrt_library_call"  # the shim's entry for programs, and its name in them
 may_be_called = ContextVar("may_be_called", default=False)
@@ -73,21 +75,28 @@ def _is_our_program(_module: Any) -> bool:
 
 def memory_order(operand: Array) -> tuple[int, ...]:
     """Return how an operand of a library's form has its axes in memory, outermost first. Transposing it so is free."""
-    return next((order for x, order in _orders.get() if x is operand), tuple(range(operand.ndim)))
+    return next((order for x, order, _ in _known.get() if x is operand), tuple(range(operand.ndim)))
 
 
-def traced(by_library: Form, operands: Sequence[Any], orders: Sequence[tuple[int, ...]]) -> ClosedJaxpr:
-    """Return the form for operands of these types that lie in these orders."""
+def narrow_form(operand: Array) -> Narrow | None:
+    """Return what an operand of a library's form was widened from, in the order that the operand has in memory."""
+    return next((narrow for x, _, narrow in _known.get() if x is operand), None)
 
-    def form(*arrays: Array) -> list[Array]:
-        token = _orders.set(list(zip(arrays, orders)))
+
+def traced(
+    by_library: Form, operands: Sequence[Any], orders: Sequence[tuple[int, ...]], narrow: Sequence[Narrow | None]
+) -> ClosedJaxpr:
+    """Return the form for operands of these types that lie in these orders. After them it takes the narrow arrays."""
+
+    def form(arrays: Sequence[Array], narrow: Sequence[Narrow | None]) -> list[Array]:
+        token = _known.set(list(zip(arrays, orders, narrow)))
         try:
             return list(by_library(*arrays))
         finally:
-            _orders.reset(token)
+            _known.reset(token)
 
     with client.numerics():
-        return jax.make_jaxpr(form)(*operands)
+        return jax.make_jaxpr(form)(operands, narrow)
 
 
 @dataclass(frozen=True)
@@ -262,6 +271,7 @@ def _encode(value: Any) -> Iterator[int]:
 _SCALAR_TYPES = {
     **dict(zip([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64], range(5))),
     **{torch.float16: 5, torch.float32: 6, torch.float64: 7, torch.bool: 11, torch.bfloat16: 15},
+    **{torch.float8_e5m2: 23, torch.float8_e4m3fn: 24},
 }
 
 

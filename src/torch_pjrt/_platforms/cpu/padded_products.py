@@ -39,6 +39,10 @@ def product(
         return [lax.dot_general(lhs, rhs, ((summed[:1], summed[1:]), ((), ())), precision)]
 
     def by_library(lhs: Array, rhs: Array, true_sizes: Array) -> list[Array]:
+        if not is_summed and library.narrow_form(rhs) is not None:  # a wide copy would cost more than the padding
+            total = products.with_stored_weight(lhs, rhs, left, right, form, FLOAT32, None)
+            if total is not None:
+                return [total]
         transposed = (not left.is_inner_last(lhs), right.is_inner_last(rhs))
         return [
             _multiply(form, sizes, transposed, bounds, is_summed, left.grouped(lhs), right.grouped(rhs), true_sizes)

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from torch_pjrt._lowering.context import Spec
 from torch_pjrt._lowering.dtypes import FLOAT32, convert, opmath
+from torch_pjrt._lowering.linalg.narrow import Narrow
 from torch_pjrt._platforms.cpu import choices, library, weight_products
 from torch_pjrt._platforms.cpu.library import Call, View
 
@@ -53,16 +54,9 @@ def dot_general(
     if form == "xla" and not has_few_rows:
         return plain(*operands)[0]
 
-    def by_own_loops(lhs: Array, rhs: Array) -> Array:
-        _, rows, inner, columns = sizes
-        x, sums_rows = lax.transpose(lhs, left.batch + left.free + left.inner), not right.is_inner_last(rhs)
-        weight = right.grouped(rhs).reshape((inner, columns) if sums_rows else (columns, inner))
-        return weight_products.multiply(x.reshape(rows, inner), weight, sums_rows).reshape(shape)
-
     def by_library(lhs: Array, rhs: Array, bias: Array | None = None) -> list[Array]:
-        if has_few_rows and (form == "xla" or choices.suits_own_loops(rhs.dtype, sizes[1], right.is_inner_last(rhs))):
-            total = by_own_loops(lhs, rhs)
-            return [convert(total if bias is None else total + convert(bias, FLOAT32), dtype)]
+        if (total := with_stored_weight(lhs, rhs, left, right, form, working, bias)) is not None:
+            return [convert(total, dtype).reshape(shape)]
         a, b = convert(left.grouped(lhs), working), convert(right.grouped(rhs), working)
         transposed = (not left.is_inner_last(lhs), right.is_inner_last(rhs))
         if working == FLOAT32:
@@ -72,6 +66,67 @@ def dot_general(
         return [_multiply(form, sizes, shape, transposed, a, b, *addends)]
 
     return library.either(by_library, plain, operands, [Spec(shape, dtype)])[0]
+
+
+def with_stored_weight(
+    lhs: Array,
+    rhs: Array,
+    left: "Axes",
+    right: "Axes",
+    form: choices.ProductForm,
+    working: np.dtype,
+    bias: Array | None,
+) -> Array | None:
+    """Return the product as a matrix, if it is quickest with `rhs` read as it is stored. The library works in `working`."""
+    sizes = left.size(left.batch), left.size(left.free), left.size(left.inner), right.size(right.free)
+    (batch, rows, inner, columns), is_inner_last = sizes, right.is_inner_last(rhs)
+    narrow, stored = library.narrow_form(rhs), right.grouped(rhs)
+    if batch > 1 or rhs.dtype not in weight_products.FORMATS or (bias is not None and bias.ndim > 2):
+        return None
+    is_in_order = library.memory_order(rhs) == (right.free + right.inner if is_inner_last else right.inner + right.free)
+    matrix = (columns, inner) if is_inner_last else (inner, columns)
+    weight = weight_products.Weight.of(narrow, *matrix) if narrow is not None and is_in_order else None
+    is_narrow = weight is not None or rhs.dtype != working
+    weight = weight or weight_products.Weight.of(Narrow(stored), *matrix)
+    assert weight is not None
+    x = lax.transpose(lhs, left.batch + left.free + left.inner).reshape(rows, inner)
+    if choices.is_bound_by_weight(*sizes) and (
+        form == "xla" or choices.suits_own_loops(is_narrow, rows, is_inner_last)
+    ):
+        total = weight_products.by_own_loops(x, weight, sums_rows=not is_inner_last)
+    elif not (is_narrow and is_inner_last and inner * columns >= choices.LEAST_ELEMENTS_OF_A_WEIGHT):
+        return None
+    elif bias is not None and working != FLOAT32:
+        return weight_products.by_panels(
+            x, weight, form, jnp.atleast_2d(jnp.broadcast_to(convert(bias, working), (*bias.shape[:-1], columns)))
+        )
+    else:
+        total = weight_products.by_panels(convert(x, working), weight, form)
+    return total if bias is None else total + convert(bias, FLOAT32)
+
+
+def integer_product(a: Array, b: Array) -> Array:
+    """Return the product of two matrices of int8, in int32. XLA would write both out in that width."""
+
+    def plain(a: Array, b: Array) -> list[Array]:
+        return [jnp.matmul(a, b, preferred_element_type=np.int32)]
+
+    def by_library(a: Array, b: Array) -> list[Array]:
+        is_transposed = library.memory_order(b) == (1, 0)
+        parts = library.cut(
+            b.shape[1], library.piece_count(library.cost(a.size * b.shape[1], b.size)) if is_transposed else 1, 16
+        )
+
+        def pieces(x: View, y: View, out: View) -> Iterator[Call]:
+            y = y.permute(1, 0) if is_transposed else y
+            return (Call(aten._int_mm.default, x, y[:, part], into=[out[:, part]]) for part in parts)
+
+        return list(library.run(pieces, [a, b.T if is_transposed else b], [result]))
+
+    result = Spec((a.shape[0], b.shape[1]), np.dtype(np.int32))
+    if not (library.serves(a, b) and a.dtype == b.dtype == np.int8 and choices.takes_integers(*a.shape, b.shape[1])):
+        return plain(a, b)[0]
+    return library.either(by_library, plain, [a, b], [result])[0]
 
 
 def _by_xla(lhs: Array, rhs: Array, dimension_numbers: Any, precision: Any, dtype: np.dtype) -> Array:

@@ -16,7 +16,7 @@ struct Panel {
   // Each has a number for each group of a row, or is null. Without scales, it has none of them.
   const float *scales = nullptr, *zeros = nullptr, *offsets = nullptr;
   int64_t group = 0;
-  bool rounds = false;  // that value, to bfloat16
+  bool rounds_scaled = false, rounds_sum = false;  // to bfloat16, before the offset is added and after
 };
 
 template <int kLanes, Format kFormat>
@@ -45,7 +45,7 @@ struct Loops {
       return;
     }
     const int64_t group = panel.group, groups = length / group;
-    const bool rounds = panel.rounds, has_offsets = panel.offsets;
+    const bool rounds_scaled = panel.rounds_scaled, rounds_sum = panel.rounds_sum, has_offsets = panel.offsets;
     for (int64_t index = first * groups, column = 0; column < length; index++) {
       float scales[kRows], zeros[kRows], offsets[kRows];
 #pragma GCC unroll 4
@@ -56,8 +56,10 @@ struct Loops {
       }
       for (const auto end = column + group; column < end; column += kLanes) {
         each_row(column, [&](int row, Floats stored) __attribute__((always_inline)) {
-          const Floats value = (stored - zeros[row]) * scales[row] + offsets[row];
-          return rounds ? L::rounded_to_bfloat16(value) : value;
+          Floats value = (stored - zeros[row]) * scales[row];
+          if (rounds_scaled) value = L::rounded_to_bfloat16(value);
+          if (!has_offsets) return value;
+          return rounds_sum ? L::rounded_to_bfloat16(value + offsets[row]) : value + offsets[row];
         });
       }
     }
@@ -66,6 +68,16 @@ struct Loops {
   TORCH_PJRT_INLINE static void widen(const Panel& panel, float* wide) {
     for (int64_t first = 0; first < panel.rows; first++, wide += panel.length) {
       visit<1>(panel, first, [&](int, int64_t column, Floats value) __attribute__((always_inline)) { L::store(wide + column, value); });
+    }
+  }
+
+  // Writes a panel of float32 that has only numbers of bfloat16 in that format.
+  TORCH_PJRT_INLINE static void keep_high_halves(const Panel& panel, char* target) {
+    const auto* const source = reinterpret_cast<const float*>(panel.data);
+    for (int64_t index = 0, count = panel.rows * panel.length; index < count; index += kLanes) {
+      const auto bits = typename VectorOf<uint32_t, kLanes>::Type(L::load(source + index)) >> 16;
+      const auto halves = __builtin_convertvector(bits, typename VectorOf<uint16_t, kLanes>::Type);
+      std::memcpy(target + 2 * index, &halves, sizeof(halves));
     }
   }
 
@@ -113,7 +125,8 @@ struct Loops {
 struct Kernels {
   void (*widen)(const Panel&, float*);
   void (*dot_one)(const Panel&, const float*, float*, int64_t);
-  void (*dot_four)(const Panel&, const float*, float*, int64_t);  // these two are for float32 alone
+  void (*dot_four)(const Panel&, const float*, float*, int64_t);  // this and the rest are for float32 alone
+  void (*keep_high_halves)(const Panel&, char*);
   void (*add_scaled)(const Panel&, const float*, float*);
 };
 
@@ -122,6 +135,7 @@ struct Kernels {
   struct Name {                                                                                                    \
     using Own = Loops<kLanes, kFormat>;                                                                            \
     attribute static void widen(const Panel& panel, float* wide) { Own::widen(panel, wide); }                      \
+    attribute static void keep_high_halves(const Panel& panel, char* to) { Own::keep_high_halves(panel, to); }     \
     template <int kInputs>                                                                                         \
     attribute static void dot(const Panel& panel, const float* x, float* out, int64_t stride) {                    \
       Own::template dot<kInputs>(panel, x, out, stride);                                                           \
@@ -145,14 +159,15 @@ template <template <Format> class Set, int... kFormats>
 const Kernels& kernels_in(Format format, std::integer_sequence<int, kFormats...>) {
   using Plain = Set<Format::kFloat32>;
   static constexpr Kernels all[] = {
-      {Set<Format(kFormats)>::widen, Set<Format(kFormats)>::template dot<1>, Plain::template dot<4>, Plain::add_scaled}...};
+      {Set<Format(kFormats)>::widen, Set<Format(kFormats)>::template dot<1>, Plain::template dot<4>,
+       Plain::keep_high_halves, Plain::add_scaled}...};
   return all[int(format)];
 }
 
 // The widest that the processor has, and that divide the panel's rows and groups evenly.
 inline const Kernels& kernels_for(const Panel& panel) {
   static const int most = most_lanes();
-  constexpr auto formats = std::make_integer_sequence<int, int(Format::kNibbles) + 1>();
+  constexpr auto formats = std::make_integer_sequence<int, int(Format::kFloat8E5M2) + 1>();
   const auto sizes = panel.length | panel.group;
   if (most >= 16 && sizes % 16 == 0) return kernels_in<Wide>(panel.format, formats);
   return most >= 8 && sizes % 8 == 0 ? kernels_in<Narrow>(panel.format, formats) : kernels_in<Scalars>(panel.format, formats);

@@ -1,35 +1,33 @@
-// A product with a weight, a few of its rows at a time. _platforms/cpu/weight_products.py writes what is read here.
+// Products with a weight, a few of its rows at a time. _platforms/cpu/weight_products.py writes what is read here.
+#define AT_PER_OPERATOR_HEADERS  // much less to parse
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
+
 #include "pieces.h"
-#include "weight_kernels.h"
+#include "weights.h"
 
 namespace torch_pjrt {
 namespace {
 
+// The buffers are the input, those of the weight, and the result.
 struct Product {
-  // The operands are the input, the weight, and then those of the zeros, the scales and the offsets that it has.
   struct Settings {
-    int64_t inputs, rows, length, sums_rows, pieces;
-    Format format;
-    int64_t group, rounds;
-    Format of_groups[3];  // -1 for none
+    int64_t inputs, sums_rows, pieces;
+    Weight::Layout layout;
   } settings;
   std::vector<void*> buffers;
 
-  static constexpr int64_t kElementsInCache = 4096;
-
   void operator()(int64_t piece) const {
-    const auto& [inputs, rows, length, sums_rows, pieces, format, group, rounds, of_groups] = settings;
-    const auto edge = [&](int64_t index) { return std::min(settings.rows, (settings.rows + 3) / 4 * index / settings.pieces * 4); };
+    const Weight weight(settings.layout, &buffers[1]);
+    const auto inputs = settings.inputs, rows = settings.layout.rows, length = settings.layout.length;
+    const auto edge = [&](int64_t index) { return std::min(rows, (rows + 3) / 4 * index / settings.pieces * 4); };
     const auto* const x = static_cast<const float*>(buffers.front());
-    auto* const out = static_cast<float*>(buffers.back()) + (sums_rows ? piece * inputs * length : 0);
-    if (sums_rows) std::fill_n(out, inputs * length, 0);
-    const auto step = std::max<int64_t>(4, kElementsInCache / length / 4 * 4);
-    for (int64_t first = edge(piece), end = edge(piece + 1); first < end; first += step) {
-      auto panel = panel_at(first, std::min(step, end - first));
-      if (inputs > 1 || sums_rows) panel = widened(panel, scratch[3]);
+    auto* const out = static_cast<float*>(buffers.back()) + (settings.sums_rows ? piece * inputs * length : 0);
+    if (settings.sums_rows) std::fill_n(out, inputs * length, 0);
+    weight.in_panels(edge(piece), edge(piece + 1), inputs > 1 || settings.sums_rows, [&](int64_t first, const Panel& panel) {
       const auto& kernels = kernels_for(panel);
       for (int64_t input = 0; input < inputs; input++) {
-        if (sums_rows) {
+        if (settings.sums_rows) {
           kernels.add_scaled(panel, x + input * rows + first, out + input * length);
         } else if (input + 4 <= inputs) {
           kernels.dot_four(panel, x + input * length, out + input * rows + first, rows);
@@ -38,37 +36,7 @@ struct Product {
           kernels.dot_one(panel, x + input * length, out + input * rows + first, rows);
         }
       }
-    }
-  }
-
- private:
-  struct alignas(64) Line {
-    float numbers[16];
-  };
-  static inline thread_local std::vector<Line> scratch[4];
-
-  static Panel rows_of(const void* data, Format format, int64_t length, int64_t first, int64_t count) {
-    return {static_cast<const char*>(data) + first * length * bits_of(format) / 8, format, count, length};
-  }
-
-  static Panel widened(const Panel& panel, std::vector<Line>& room) {
-    if (panel.format == Format::kFloat32) return panel;
-    room.resize(std::max<size_t>(room.size(), panel.rows * panel.length / 16 + 1));
-    kernels_for(panel).widen(panel, room.data()->numbers);
-    return rows_of(room.data(), Format::kFloat32, panel.length, 0, panel.rows);
-  }
-
-  Panel panel_at(int64_t first, int64_t count) const {
-    auto panel = rows_of(buffers[1], settings.format, settings.length, first, count);
-    panel.group = settings.group, panel.rounds = settings.rounds;
-    const float** targets[] = {&panel.zeros, &panel.scales, &panel.offsets};
-    for (size_t kind = 0, operand = 2; kind < 3; kind++) {
-      if (int(settings.of_groups[kind]) < 0) continue;
-      auto numbers = rows_of(buffers[operand++], settings.of_groups[kind], settings.length / settings.group, first, count);
-      numbers.length *= std::exchange(numbers.rows, 1);  // as one row, more of them fill whole vectors
-      *targets[kind] = reinterpret_cast<const float*>(widened(numbers, scratch[kind]).data);
-    }
-    return panel;
+    });
   }
 };
 
@@ -80,8 +48,28 @@ ffi::Future multiply(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Rem
   return in_pieces(pool, pieces, std::move(product));
 }
 
+// Some rows of a weight, for a library to multiply. To be given as bfloat16, its values must be such numbers.
+at::Tensor widened_rows(at::TensorList parts, at::IntArrayRef settings, int64_t first, int64_t end, bool as_bfloat16) {
+  Weight::Layout layout;
+  TORCH_CHECK(settings.size() * sizeof(int64_t) == sizeof(layout), "the weight's layout is malformed");
+  std::memcpy(&layout, settings.data(), sizeof(layout));
+  std::vector<void*> buffers;
+  for (const auto& part : parts) buffers.push_back(part.data_ptr());
+  auto wide = at::empty({end - first, layout.length}, as_bfloat16 ? at::kBFloat16 : at::kFloat);
+  Weight(layout, buffers.data()).in_panels(first, end, true, [&](int64_t row, const Panel& panel) {
+    const auto count = panel.rows * panel.length;
+    auto* const target = static_cast<char*>(wide.data_ptr()) + (row - first) * panel.length * wide.itemsize();
+    as_bfloat16 ? kernels_for(panel).keep_high_halves(panel, target) : void(std::memcpy(target, panel.data, 4 * count));
+  });
+  return wide;
+}
+
 }  // namespace
 }  // namespace torch_pjrt
+
+TORCH_LIBRARY_FRAGMENT(torch_pjrt, m) {
+  m.def("widened_rows(Tensor[] parts, int[] layout, int first, int end, bool as_bfloat16) -> Tensor", &torch_pjrt::widened_rows);
+}
 
 extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* torch_pjrt_weight_product(XLA_FFI_CallFrame* frame) {
   namespace ffi = xla::ffi;

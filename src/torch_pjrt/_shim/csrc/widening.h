@@ -11,11 +11,11 @@
 
 namespace torch_pjrt {
 
-// As in _platforms/cpu/weight_products.py. A byte of nibbles has the earlier element in its high half.
-enum class Format : int64_t { kFloat32, kBFloat16, kFloat16, kInt8, kUInt8, kFloat8E4M3, kFloat8E5M2, kNibbles };
+// As in _platforms/cpu/weight_products.py.
+enum class Format : int64_t { kFloat32, kBFloat16, kFloat16, kInt8, kUInt8, kFloat8E4M3, kFloat8E5M2 };
 
 constexpr int64_t bits_of(Format format) {
-  constexpr int64_t bits[] = {32, 16, 16, 8, 8, 8, 8, 4};
+  constexpr int64_t bits[] = {32, 16, 16, 8, 8, 8, 8};
   return bits[int(format)];
 }
 
@@ -47,7 +47,7 @@ struct Lanes {
     }
   }
 
-  // The elements from `index` on, which for nibbles must be a multiple of the lanes.
+  // The elements from `index` on.
   template <Format kFormat>
   TORCH_PJRT_INLINE static Floats widened(const void* data, int64_t index) {
     if constexpr (kFormat == Format::kFloat32) return load(static_cast<const float*>(data) + index);
@@ -57,7 +57,6 @@ struct Lanes {
     if constexpr (kFormat == Format::kFloat8E4M3) return from_narrow_floats<4, 3>(integers<uint8_t>(data, index), 0x7F);
     if constexpr (kFormat == Format::kInt8) return __builtin_convertvector(integers<int8_t>(data, index), Floats);
     if constexpr (kFormat == Format::kUInt8) return __builtin_convertvector(integers<uint8_t>(data, index), Floats);
-    if constexpr (kFormat == Format::kNibbles) return __builtin_convertvector(nibbles(data, index), Floats);
   }
 
   // To the nearest, or to the even one. A NaN that arithmetic has made of widened numbers has no low bits to carry.
@@ -73,17 +72,6 @@ struct Lanes {
 #pragma GCC unroll 16
     for (int lane = 0; lane < kLanes; lane++) wide[lane] = static_cast<const Stored*>(data)[index + lane];
     return wide;
-  }
-
-  TORCH_PJRT_INLINE static Ints nibbles(const void* data, int64_t index) {
-    const auto* bytes = static_cast<const uint8_t*>(data) + index / 2;
-    if constexpr (kLanes == 1) return Ints{bytes[0] >> (index % 2 ? 0 : 4) & 15};
-    int32_t words[2] = {};
-    std::memcpy(words, bytes, kLanes / 2);
-    Ints shifts, is_later;
-#pragma GCC unroll 16
-    for (int lane = 0; lane < kLanes; lane++) shifts[lane] = 4 * (lane % 8 ^ 1), is_later[lane] = -(lane / 8);
-    return ((~is_later & words[0]) | (is_later & words[1])) >> shifts & 15;
   }
 
   template <int kExponent, int kFraction>
