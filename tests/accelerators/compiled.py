@@ -1,9 +1,13 @@
 """What decides a program's speed and its values on a GPU, read from what that compiler made of it."""
 
+import itertools
+import sys
+
 import torch
 from accelerators import hlo, stand_in
 from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 
+import torch_pjrt
 from torch_pjrt import spmd
 from torch_pjrt._runtime import client
 
@@ -42,10 +46,10 @@ def _with_moments(optimizer):
     return [x for weight, state in optimizer.state.items() for x in (weight, state["exp_avg"], state["exp_avg_sq"])]
 
 
-def _llama(**options):
+def _llama(layers=2, **options):
     sizes = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4, "num_key_value_heads": 2}
     torch.manual_seed(0)
-    return LlamaForCausalLM(LlamaConfig(vocab_size=1000, num_hidden_layers=2, **sizes, **options)).to("xla")
+    return LlamaForCausalLM(LlamaConfig(vocab_size=1000, num_hidden_layers=layers, **sizes, **options)).to("xla")
 
 
 def a_training_step():
@@ -94,6 +98,50 @@ def a_static_cache():
     _assert_updated_in_place([each.numel() for layer in cache.layers for each in (layer.keys, layer.values)])
 
 
+def _kernels_of_a_token(layers, **options):
+    """Return those of the longest of the last programs that `generate` needed, which must copy no cache."""
+    model, prompt = _llama(layers).eval().bfloat16(), torch.randint(1, 1000, (2, 90)).to("xla")
+    model.generate(prompt, max_new_tokens=6, eos_token_id=None, pad_token_id=0, **options)
+    token = max(_modules()[-3:], key=lambda module: len(module.kernels()))
+    caches = [each for each in token.donated() if each.dtype == "bf16" and each.elements >= 2 * 2 * 90 * 64]
+    assert len(caches) == 2 * layers, caches
+    whole = [each for each in token.kernels() if each.dtype == "bf16" and each.elements >= caches[0].elements]
+    _assert_none([each for each in whole if not token.updates_in_place(each)])
+    return token.kernels()
+
+
+def a_token():
+    for options in ({}, {"cache_implementation": "static"}):
+        one, two = (len(_kernels_of_a_token(layers, **options)) for layers in (1, 2))
+        print(f"A token with {options or 'a growing cache'} has {two - one} kernels for each layer.", file=sys.stderr)
+        assert two - one <= 24, two - one
+
+
+def narrow_weights():
+    def widened(q, zeros, scales):
+        return ((q.view(2048, -1, 32).bfloat16() - zeros.bfloat16()) * scales).view(q.shape)
+
+    q, zeros = (torch.ones(shape, dtype=torch.int8).to("xla") for shape in [(2048, 2048), (2048, 64, 1)])
+    scales, eights = (
+        torch.ones(2048, 64, 1).to("xla", torch.bfloat16),
+        torch.ones(2048, 2048).to(torch.float8_e4m3fn).to("xla"),
+    )
+    both = torch.ones(64, 2048, 2).bfloat16().to("xla")
+    packed = torch._convert_weight_to_int4pack(q[:, :1024].byte(), 8)
+    products = {
+        "int8": lambda x: x @ q.bfloat16().T,
+        "float8": lambda x: x @ (eights.bfloat16() * scales[:, 0]).T,
+        "groups": lambda x: x @ widened(q, zeros, scales).T,
+        "packed": lambda x: torch._weight_int4pack_mm(x, packed, 32, both),
+    }
+    wide = []
+    for (name, multiply), rows in itertools.product(products.items(), (1, 8, 256)):
+        torch_pjrt.sync()
+        multiply(torch.ones(rows, 2048).bfloat16().to("xla")).cpu()
+        wide += [(name, rows) for each in _modules()[-1].kernels() if each.dtype != "s8" and each.elements >= q.numel()]
+    assert not wide, wide
+
+
 def no_rewrite_that_changes_values():
     def opcodes(function, count=1, dtype=torch.float32):
         function(*torch.ones(count, _SMALLEST_THAT_MATTERS, dtype=dtype).to("xla")).cpu()
@@ -112,5 +160,12 @@ def no_rewrite_that_changes_values():
 
 PROGRAMS = {
     each.__name__: each
-    for each in (a_training_step, a_fully_sharded_step, a_static_cache, no_rewrite_that_changes_values)
+    for each in (
+        a_training_step,
+        a_fully_sharded_step,
+        a_static_cache,
+        a_token,
+        narrow_weights,
+        no_rewrite_that_changes_values,
+    )
 }

@@ -86,6 +86,11 @@ class Module:
         entry = self.text[self.text.index("\nENTRY ") :]
         return [self.by_name[name] for name, number in re.findall(pattern, entry) if number in numbers]
 
+    def updates_in_place(self, kernel):
+        """Return whether the kernel's result is its operand, with a part written over."""
+        parts = self.computations[kernel.callee("calls")] if kernel.opcode == "fusion" else [kernel]
+        return [part for part in parts if part.opcode != "bitcast"][-1].opcode in ("dynamic-update-slice", "scatter")
+
     def copies(self):
         """Return the kernels that only duplicate a buffer, in the layout that it has."""
 

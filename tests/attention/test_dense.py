@@ -215,3 +215,18 @@ def test_gradients_where_a_finite_mask_hides_a_whole_row(length, is_replayed, hi
         return F.scaled_dot_product_attention(*operands, mask.to(operands[0].device))
 
     assert_matches_cpu(attend, *torch.randn(3, 2, length, 32), grad=True, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("hides", [None, False, -torch.inf])
+def test_one_query_on_a_long_cache(dtype, hides):
+    query, key, value = (torch.randn(2, heads, length, 40).to(dtype) for heads, length in [(6, 1), (2, 301), (2, 301)])
+    mask = None if hides is None else torch.rand(2, 1, 1, 301) < torch.tensor([0.5, 0]).view(2, 1, 1, 1)
+    mask = torch.where(mask, torch.randn(301), hides).to(dtype) if hides else mask
+    expected = F.scaled_dot_product_attention(
+        *(x.double() if x is not None and x.dtype == dtype else x for x in (query, key, value, mask)), enable_gqa=True
+    )
+    result = F.scaled_dot_product_attention(
+        *(x if x is None else x.to("xla") for x in (query, key, value, mask)), enable_gqa=True
+    )
+    torch.testing.assert_close(result.cpu().double(), expected, rtol=0, atol=2 * torch.finfo(dtype).eps + 1e-6)

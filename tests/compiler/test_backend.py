@@ -138,3 +138,38 @@ def test_bare_compile_serves_the_device_and_leaves_the_cpu_to_inductor(monkeypat
     )
     assert_matches_cpu(torch.compile(lambda x: x.sin() + torch.ones(3, device=x.device.type)), torch.randn(3))
     assert seen == ["cpu"]
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cache_is_updated_in_place_and_not_after_a_bad_index(compiles, dtype, state):
+    def step(table, token, cache, place):
+        cache.index_copy_(1, place, F.embedding(token, table).expand(2, 1, 8))
+        place += 1
+        return cache[:, :4].sum()
+
+    run, table = torch.compile(step) if compiles else step, torch.arange(24.0).view(3, 8).to("xla", dtype)
+    cache, place = torch.zeros(2, 4096, 8, dtype=dtype).to("xla"), late([0])
+    with torch.no_grad():
+        for token in (1, 2):
+            state.programs.clear()
+            total = run(table, late([token]), cache, place).item()
+        assert total == 2 * sum(range(8, 24))
+        assert max(program.needs.allocated for program in state.programs.values()) < cache.nbytes / 2
+        for token, at in [(3, place), (0, late([4096]))]:
+            with pytest.raises(IndexError):
+                run(table, late([token]), cache, at).item()
+        assert cache.float().sum().item() == total
+        assert place.item() == 2 or not compiles
+
+
+def test_a_compiled_write_leaves_what_was_read_before_it():
+    def step(cache, index, new):
+        before = cache * 1
+        cache[index] = new
+        return before, cache.clone(), cache[0]
+
+    def run(cache, index, new):
+        return *(torch.compile(step) if cache.is_xla else step)(cache, index, new), cache
+
+    assert_matches_cpu(run, torch.randn(4, 3), torch.tensor([0, 2]), torch.randn(2, 3))

@@ -13,7 +13,7 @@ from support import late, run_python
 import torch_pjrt
 from torch_pjrt._runtime import kernel_times
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*Profiler clears events"), pytest.mark.cpu_platform]
 
 MODEL = """
 def model(x):

@@ -153,3 +153,52 @@ def test_an_upload_overlaps_the_running_step_and_frees_its_source_at_once(gate, 
     assert not step.query()
     gate.opened.set()
     assert [each.mean().item() for each in (running, batch, buffer)] == [0, 1, 2]
+
+
+def test_a_copy_to_the_host_that_does_not_block_arrives_with_its_event():
+    x, event = torch.arange(6.0).view(2, 3).to("xla"), torch.xla.Event()
+    with torch.inference_mode():
+        pinned = torch.zeros(3, 2, dtype=torch.int64).pin_memory().T
+        pinned.copy_(x * 2, non_blocking=True)
+    fresh = x.to("cpu", non_blocking=True)
+    x.add_(100)  # the copies have the values that it had
+    event.record()
+    later = x * 3
+    torch_pjrt.sync()
+    assert (torch_pjrt.metrics().downloads, torch_pjrt.metrics().executions) == (0, 2)
+    event.synchronize()
+    assert (pinned.tolist(), fresh.tolist()) == ([[0, 2, 4], [6, 8, 10]], [[0, 1, 2], [3, 4, 5]])
+    assert (torch_pjrt.metrics().downloads, torch_pjrt.metrics().waits) == (2, 0)
+    assert later[0, 0].item() == 300
+
+
+def poll(event):
+    event.record()
+    while not event.query():
+        pass
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [lambda _: torch.xla.synchronize(), lambda old: old.item(), lambda _: poll(torch.xla.Event())],
+    ids=["synchronize", "any read", "query"],
+)
+def test_whatever_waits_for_later_work_completes_such_a_copy(wait):
+    old = torch.ones(()).to("xla")
+    target = (torch.arange(3.0).to("xla") + 1).to("cpu", non_blocking=True)
+    wait(old)
+    assert target.tolist() == [1, 2, 3]
+
+
+def test_such_a_copy_can_be_sent_back_at_once_and_one_to_plain_memory_waits():
+    x = torch.arange(3.0).to("xla") + 1
+    assert x.to("cpu", non_blocking=True)[1:].to("xla", non_blocking=True).tolist() == [2, 3]
+    assert torch.zeros(3).copy_(x * 2, non_blocking=True).tolist() == [2, 4, 6]
+
+
+def test_such_a_copy_of_a_failed_result_raises_each_time():
+    failed = torch.zeros(3).to("xla")[late([5])]
+    for _ in range(2):
+        failed.to("cpu", non_blocking=True)
+        with pytest.raises(IndexError, match="index 5"):
+            torch.xla.synchronize()

@@ -43,6 +43,7 @@ def test_fused_bfloat16_ops_round_as_separate_ones_do():
     assert_matches_cpu(lambda a, b, c: a * b * c + a, a, b, c, rtol=0, atol=0)
 
 
+@pytest.mark.cpu_platform
 def test_division_by_a_number_is_a_true_division():
     assert_matches_cpu(lambda x: (x / 41).floor(), torch.arange(1000.0) * 41, rtol=0, atol=0)
 

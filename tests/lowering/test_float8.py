@@ -19,9 +19,17 @@ def test_rounding_overflow_and_nan(dtype):
     normal = singles[~(singles.abs() < torch.finfo().tiny)]
     sources = [singles, normal.double() * (1 + 2**-40), halves.view(torch.float16), halves.view(torch.bfloat16)]
     sources += [torch.arange(-70000, 70000), BYTES > 7, *map(BYTES.view, FLOAT8)]
-    if not ON_CPU_PLATFORM:  # a GPU's casts drop the sign of a NaN
-        sources = [torch.where(x != x, torch.nan, x.double()).to(x.dtype) for x in sources]
-    assert_matches_cpu(lambda *xs: [x.to(dtype).view(torch.uint8) for x in xs], *sources)
+
+    def bytes_of(x):
+        rounded = x.to(dtype)
+        # A GPU's casts drop the sign of a NaN.
+        return (
+            rounded.view(torch.uint8)
+            if ON_CPU_PLATFORM
+            else rounded.view(torch.uint8).masked_fill(rounded.float().isnan(), 1)
+        )
+
+    assert_matches_cpu(lambda *xs: list(map(bytes_of, xs)), *sources)
 
 
 @each_type

@@ -26,6 +26,7 @@ DTYPES = [
 OPERATORS = [operator.add, operator.mul, operator.truediv, operator.eq, operator.lt, operator.ge]
 
 
+@pytest.mark.cpu_platform
 def test_division_by_a_number_is_not_a_multiplication():
     multiples = 41 * torch.arange(1000.0)
     assert_matches_cpu(lambda x: [x / 41, x // 41, x % 41, x.div(41, rounding_mode="trunc")], multiples, **EXACT)
@@ -66,6 +67,7 @@ def test_zeros_keep_their_signs():
     st.sampled_from([True, 3, -1, 300, 0.1, -2.5, 1e-3, nan]),
     st.sampled_from([None, torch.float64]),
 )
+@pytest.mark.cpu_platform
 def test_numbers_promote_and_round_as_on_the_cpu(dtype, number, wrapped_as):
     x = torch.linspace(0, 100, 64).to(dtype)
     other = number if wrapped_as is None else torch.tensor(number, dtype=wrapped_as)

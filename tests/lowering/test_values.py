@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lowering.rewrites import FUSED, MERGED, NAN, data
-from support import assert_matches_cpu, run_python
+from support import ON_CPU_PLATFORM, assert_matches_cpu, run_python
 
 import torch_pjrt
 from torch_pjrt._execute import host
@@ -91,7 +91,9 @@ def test_subnormal_numbers_are_kept_in_a_product_and_on_a_mesh():
 
 def test_the_ends_of_tanh_and_erfc():
     x = torch.linspace(4, 10, 200)
-    assert_matches_cpu(lambda x: 1 - x.tanh().abs(), torch.cat([x, -x]), rtol=0, atol=2**-23)
+    assert_matches_cpu(
+        lambda x: 1 - x.tanh().abs(), torch.cat([x, -x]), rtol=0, atol=2 ** -(22 + ON_CPU_PLATFORM)
+    )  # a GPU divides less exactly
     assert_matches_cpu(lambda x: x.tanh() < 1, torch.tensor([8, 8.5, 8.9, 9.1]))
     assert_matches_cpu(torch.erfc, torch.linspace(9, 9.6, 50), rtol=1e-3, atol=0)
 

@@ -8,8 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.autograd import DeviceType, ProfilerActivity
+from torch.autograd import DeviceType
 from torch.autograd.profiler_util import FunctionEvent
 
 from torch_pjrt._device import module
@@ -19,7 +18,6 @@ from torch_pjrt._private import patches
 
 
 def install() -> None:
-    patches.apply("torch.autograd.profiler:profile._prepare_trace", _prepare)
     patches.apply("torch.autograd.profiler:profile._start_trace", _start)
     patches.apply("torch.autograd.profiler:profile.__exit__", _stop)
     patches.apply("torch.autograd.profiler:profile._parse_kineto_results", _with_device_events)
@@ -35,30 +33,21 @@ def _finish_work(reason: str) -> None:
         recorder.current().raise_failures()
 
 
-def _prepare(original: Callable[..., None], self: Any) -> None:
-    """A GPU takes one profiler at a time, and torch's would take it by default even if no tensor is on CUDA."""
-    if self.use_device == "cuda" and module.is_initialized() and not torch.cuda.is_initialized():
-        self.use_device = None
-        self.kineto_activities.discard(ProfilerActivity.CUDA)
-    original(self)
-
-
 def _start(original: Callable[..., None], self: Any) -> None:
     _finish_work("a profile began")
     original(self)
-    if self.use_device in (None, "xla"):
+    if self.use_device in (None, "xla"):  # a GPU takes one profiler at a time
         self._xla_collection = profiling.active = profiling.Collection()
         self._xla_kernels = None
 
 
 def _stop(original: Callable[..., Any], self: Any, *exception: Any) -> Any:
     collection = getattr(self, "_xla_collection", None)
-    if collection is None:
-        return original(self, *exception)
     with contextlib.ExitStack() as ending:  # last first, and each of them whatever the others raise
         ending.callback(original, self, *exception)
-        ending.callback(collection.stop)
-        ending.callback(setattr, profiling, "active", None)
+        if collection is not None:
+            ending.callback(collection.stop)
+            ending.callback(setattr, profiling, "active", None)
         if not any(exception):
             _finish_work("a profile ended")
     return False

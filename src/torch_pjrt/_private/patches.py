@@ -38,7 +38,6 @@ TARGETS = """
     torch.autograd.graph:_engine_run_backward
     torch.autograd.profiler:profile.__exit__
     torch.autograd.profiler:profile._parse_kineto_results
-    torch.autograd.profiler:profile._prepare_trace
     torch.autograd.profiler:profile._start_trace
     torch.autograd.profiler:profile.export_chrome_trace
     torch.cuda.amp.common:find_spec

@@ -108,7 +108,7 @@ def _effects_of(call: Call, lowering: Lowering, functional: Operator | None) -> 
 
 
 def plan_function(call: Call, lowering: Lowering, made: View | Sequence[View], written: tuple[int, ...] = ()) -> Plan:
-    """Plan an op that returns one tensor or one list of them, in layouts that the caller knows, and writes these operands."""
+    """Plan an op that writes these operands, and returns one tensor or one list, in layouts that the caller knows."""
     returned = made if isinstance(made, View) else tuple(made)
     results = [*(call.operands[index].view for index in written), *leaves([returned])]
     return _intern(call, lowering, Effects(written, (returned,), tuple(map(_spec, results)), None))

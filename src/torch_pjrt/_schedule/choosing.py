@@ -87,7 +87,7 @@ def _compiled(request: Request, past: Past, policy: Policy, reason: str) -> Sche
         return Whole(reason)
     blank = [index for index, each in enumerate(request.types) if each is None]
     split = parts.Split(graph, failures.guarded_across(groups, blank))
-    is_too_wide = blocks.is_wide(graph, policy) and graph.inputs > policy.most_inputs_of_a_wide_whole
+    is_too_wide = blocks.is_wide(graph, policy) and graph.inputs - len(blank) > policy.most_inputs_of_a_wide_whole
     joined_at = policy.training_step_that_compiles_whole if graph.has_update else policy.run_that_compiles_whole
     until = math.inf if is_too_wide or blocks.size_of(graph) > policy.largest_whole else joined_at
     return Blocks("they compile sooner", split, _varying(split, request), until=until, first_numbers=request.numbers)

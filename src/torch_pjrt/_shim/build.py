@@ -129,7 +129,7 @@ def _build(scratch: Path) -> Path:
     compiler, includes = _find_compiler(), _include_flags()
     print(f"torch_pjrt: building the device shim for torch {torch.__version__} (only once)", file=sys.stderr)
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    flags = ["-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-w", abi, *includes]
+    flags = ["-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-w", "-Wno-psabi", abi, *includes]
     objects = {source: str(scratch / f"{source.stem}.o") for source in sorted(SOURCES.glob("*.cpp"))}
     with ThreadPoolExecutor() as pool:
         list(pool.map(_run, ([*compiler, *flags, "-c", str(source), "-o", out] for source, out in objects.items())))

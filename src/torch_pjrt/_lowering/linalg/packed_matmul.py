@@ -1,7 +1,7 @@
 """torch's products with 4-bit weights. They are packed as on CUDA, so that its checkpoints serve.
 
-A word holds eight numbers of one row, from 32 columns: those at 2t and 2t + 1 of each eight, for one t of four. The axes of
-the words are: bands of eight rows, blocks of `tiles` times 16 columns, the row in its band with t, and the block's 32s.
+A word holds eight numbers of one row, from 32 columns: those at 2t and 2t + 1 of each eight, for one t of four. The
+words' axes are: bands of eight rows, blocks of `tiles` times 16 columns, the row in its band with t, and a block's 32s.
 """
 
 import jax.numpy as jnp

@@ -40,6 +40,8 @@ class CpuFlash(Kernel):
     def forward(self, query: Array, key: Array, value: Array, *mask: Array, **options: Any) -> list[Array]:
         statistic = Spec(query.shape[:3], opmath(query.dtype))
         kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
+        if query.shape[2] == 1 and not options["is_causal"] and opmath(query.dtype) == np.float32:
+            kernel = torch.ops.torch_pjrt.attend_one_query.default
         operands = [query, *_enough_heads(query, key, value)]
         out, largest = _run(kernel, operands, mask, [Spec(query.shape, query.dtype), statistic], **options)
         return [out, largest, jnp.ones_like(largest)]

@@ -5,10 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from torch_pjrt._lowering.context import Spec
 from torch_pjrt._lowering.elementwise.division import exact_divide
+from torch_pjrt._platforms.cpu import half_updates, library
 
 
 def computed_once(x: Array) -> Array:
@@ -32,6 +35,9 @@ def updated_in_place(array: Array, patch: Array, starts: Sequence[Any]) -> Array
 
     The CPU platform can fuse that computation into the write, and then reads what it has already overwritten.
     """
+    if half_updates.is_small_write(array, patch):
+        operands = [array, patch, jnp.stack([jnp.asarray(start, np.int64) for start in starts])]
+        return library.either(half_updates.write_patch, _update_at, operands, [Spec(array.shape, array.dtype)])[0]
     if patch.size == 1:
         return lax.dynamic_update_slice(array, patch, starts)
     return as_one_step(_update, array, patch, *starts)[0]
@@ -39,3 +45,7 @@ def updated_in_place(array: Array, patch: Array, starts: Sequence[Any]) -> Array
 
 def _update(array: Array, patch: Array, *starts: Array) -> list[Array]:
     return [lax.dynamic_update_slice(array, patch, starts)]
+
+
+def _update_at(array: Array, patch: Array, starts: Array) -> list[Array]:
+    return as_one_step(_update, array, patch, *starts)

@@ -22,13 +22,14 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from torch_pjrt._lowering.either import either_p
 from torch_pjrt._lowering.linalg.narrow import Narrow
 from torch_pjrt._lowering.primitives import ELEMENTWISE, ONE_HOT_MATRIX
-from torch_pjrt._platforms.cpu import choices, library
+from torch_pjrt._platforms.cpu import choices, half_updates, library, weight_products
 from torch_pjrt._platforms.cpu.narrow_marks import mark_p
 
 Order = tuple[int, ...]  # of a value's axes in memory, outermost first
 
 SHORTEST_VECTOR_LOOP = 16
 FEWEST_MATERIALIZED_ELEMENTS = 1 << 13  # for fewer, the call costs more than it saves
+_HALVES = (np.dtype(jnp.bfloat16), np.dtype(np.float16))
 _REDUCTIONS = frozenset(["reduce_sum", "reduce_max", "reduce_min"])
 _WINDOW = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
 _PARAMETERS_BY_AXIS = {
@@ -51,6 +52,7 @@ class _Laid:
     row_sums: Any = None  # of a matrix, if they are known. XLA would write all of it to memory to sum it.
     is_broadcast: bool = field(default=False, metadata={"static": True})  # if so, it costs the same in any order
     narrow: Narrow | None = None  # what its array was widened from
+    unshaped: Any = None  # of half precision, the array that its own is a reshape of. XLA would copy to reshape it.
 
     @classmethod
     def plain(cls, array: Any) -> "_Laid":
@@ -77,7 +79,18 @@ class _Laid:
         return self.array if places == sorted(places) else lax.transpose(self.array, places)
 
     def materialized(self) -> "_Laid":
-        return replace(self, array=library.materialized(self.array))
+        return replace(self, array=library.materialized(self.array), unshaped=None)
+
+    def in_any_shape(self) -> Any:
+        """Return its elements in torch's order, for a reader that ignores their shape."""
+        array = self.in_order()
+        return self.unshaped if self.unshaped is not None and array is self.array else array
+
+    def reshaped(self, shape: tuple[int, ...]) -> "_Laid":
+        source = self.in_any_shape()
+        result = _Laid.plain(source if source.shape == shape else lax.reshape(source, shape))
+        narrow = self.narrow if list(self.order) == sorted(self.order) else None
+        return replace(result, narrow=narrow, unshaped=source if source.dtype in _HALVES else None)
 
 
 def as_function(program: ClosedJaxpr, updated: Collection[int]) -> Callable[..., Any]:
@@ -167,11 +180,21 @@ class _Rewriter:
             return self._call_library(params["by_library"], equation, operands)
         if _is_one_hot_matrix(equation):
             return [_one_hot_matrix(equation, *(x.in_order() for x in operands))]
+        if half_updates.sets_slices(equation):
+            write = functools.partial(half_updates.write_slices, dimension_numbers=params["dimension_numbers"])
+            return self._call_library(write, equation, operands)
         if equation.primitive is mark_p:
-            wide, *parts = (x.in_order() for x in operands)
-            return [replace(_Laid.plain(wide), narrow=jax.tree.unflatten(params["structure"], parts))]
-        if name == "reshape" and (x := operands[0]).narrow and x.in_order() is x.array and not params["dimensions"]:
-            return [replace(_Laid.plain(_bind(equation, [x.array])[0]), narrow=x.narrow)]
+            narrow = jax.tree.unflatten(params["structure"], [x.in_any_shape() for x in operands[1:]])
+            return [replace(_Laid.plain(operands[0].in_order()), narrow=narrow)]
+        if equation.primitive is library.in_place_p:
+            (array,) = _bind(equation, [x.in_any_shape() for x in operands])
+            return [_Laid.plain(array).reshaped(operands[0].shape)]
+        if name == "ffi_call" and params["target_name"] in (library.CALL, weight_products.CALL):
+            arrays = [x.in_any_shape() for x in operands]
+            layouts = tuple(tuple(reversed(range(np.ndim(array)))) for array in arrays)
+            return list(map(_Laid.plain, _bind(equation, arrays, input_layouts=layouts)))
+        if _only_reshapes(equation) and (operands[0].narrow or operands[0].array.dtype in _HALVES):
+            return [operands[0].reshaped(equation.outvars[0].aval.shape)]  # type: ignore[attr-defined]
         has_sums = any(x.row_sums is not None for x in operands)
         if name == "reduce_sum" and has_sums and tuple(params["axes"]) == (1,):
             return [_Laid.plain(operands[0].row_sums)]
@@ -180,7 +203,7 @@ class _Rewriter:
         if name == "transpose" and not operands[0].is_flat:
             (x,) = operands
             turned = _Laid.ordered(x.array, list(map(params["permutation"].index, x.order)), x.leads)
-            return [replace(turned, narrow=x.narrow)]
+            return [replace(turned, narrow=x.narrow, unshaped=x.unshaped)]
         if name == "optimization_barrier":
             arrays = _bind(equation, [x.array for x in operands])
             return [replace(x, array=array) for array, x in zip(arrays, operands)]
@@ -214,7 +237,9 @@ class _Rewriter:
         narrow = [x.narrow for x in operands]
         traced = library.traced(form, [atom.aval for atom in equation.invars], [x.order for x in operands], narrow)
         results = self.evaluate(traced, [*operands, *map(_Laid.plain, jax.tree.leaves(narrow))])
-        return [x if x.is_flat else _Laid.ordered(x.array, x.order, leads=True) for x in results]
+        return [
+            x if x.is_flat else replace(_Laid.ordered(x.array, x.order, True), unshaped=x.unshaped) for x in results
+        ]
 
 
 def _is_library_call(equation: JaxprEqn) -> bool:
@@ -233,7 +258,15 @@ def _is_one_hot_matrix(equation: JaxprEqn) -> bool:
 
 
 def _is_special(equation: JaxprEqn) -> bool:
-    return _is_library_call(equation) or _is_one_hot_matrix(equation)
+    return _is_library_call(equation) or _is_one_hot_matrix(equation) or half_updates.sets_slices(equation)
+
+
+def _only_reshapes(equation: JaxprEqn) -> bool:
+    atoms: list[Any] = [*equation.invars, *equation.outvars]
+    if equation.primitive.name not in ("reshape", "squeeze", "broadcast_in_dim") or isinstance(atoms[0], Literal):
+        return False
+    is_turned = equation.primitive.name == "reshape" and equation.params["dimensions"]
+    return not is_turned and atoms[0].aval.size == atoms[-1].aval.size > 1
 
 
 def _one_hot_matrix(equation: JaxprEqn, places: Array, values: Array) -> _Laid:

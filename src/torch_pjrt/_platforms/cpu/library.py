@@ -182,9 +182,17 @@ def run(pieces: Callable[..., Iterable[Call]], operands: Sequence[Array], result
     return call(*operands, code=_joined(pieces(*views)))
 
 
+def in_place(piece: Callable[..., Call], target: Array, *others: Array) -> Array:
+    """Return `target` as one call has changed it. `piece` gets a row-major view of each array."""
+    views = [
+        View(index, x.dtype, tuple(x.shape), _row_major(x.shape)) for index, x in enumerate((target, *others, target))
+    ]
+    return in_place_p.bind(target, *others, code=tuple(_joined([piece(views[-1], *views[1:-1])]).tolist()))
+
+
 def materialized(x: Array) -> Array:
     """`x`, which XLA has to write to memory once, in this shape. It fuses nothing across a call, even an idle one."""
-    return _materialized_p.bind(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    return in_place_p.bind(x, code=tuple(_joined([]).tolist())) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 def unwritten(shape: tuple[int, ...], dtype: np.dtype) -> Array:
@@ -275,14 +283,13 @@ _SCALAR_TYPES = {
 }
 
 
-def _lower_materialized(context: Any, x: Any) -> Any:
-    idle = Call(torch.ops.aten.alias.default, View(0, np.dtype(np.uint8), (0,), (1,)))
+def _lower_in_place(context: Any, *operands: Any, code: tuple[int, ...]) -> Any:
     build = jax.ffi.build_ffi_lowering_function(CALL, operand_output_aliases={0: 0})
-    call: Any = build(context, x, code=_joined([idle]))
+    call: Any = build(context, *operands, code=np.array(code, np.int64))
     del call.attributes["operand_layouts"], call.attributes["result_layouts"]  # with them, XLA copies the operand
     return call.results
 
 
-_materialized_p = Primitive("materialized")
-_materialized_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_materialized_p, _lower_materialized)
+in_place_p = Primitive("library_call_in_place")
+in_place_p.def_abstract_eval(lambda x, *_, code: x)
+mlir.register_lowering(in_place_p, _lower_in_place)

@@ -77,7 +77,7 @@ def with_stored_weight(
     working: np.dtype,
     bias: Array | None,
 ) -> Array | None:
-    """Return the product as a matrix, if it is quickest with `rhs` read as it is stored. The library works in `working`."""
+    """Return the product as a matrix, if it is quickest with `rhs` read as stored. A library would use `working`."""
     sizes = left.size(left.batch), left.size(left.free), left.size(left.inner), right.size(right.free)
     (batch, rows, inner, columns), is_inner_last = sizes, right.is_inner_last(rhs)
     narrow, stored = library.narrow_form(rhs), right.grouped(rhs)

@@ -1,7 +1,7 @@
 """Products that read a weight once, at its stored width. `_shim/csrc/weight_products.cpp` is the other half.
 
-With few rows, a product takes as long as its weight takes to read, and the libraries would first copy that into their own
-order. So the shim's own loops do it. With many, a library gets the weight a panel at a time, as that is made wide.
+With few rows, a product takes as long as its weight takes to read, and the libraries would first copy that into their
+own order. So the shim's own loops do it. With many, a library gets the weight a panel at a time, as that is made wide.
 """
 
 import ctypes
@@ -48,8 +48,8 @@ class Weight(NamedTuple):
         if dtype not in FORMATS:
             return None
         if (
-            group
-            and (length % group or encoding.group % group)
+            (group
+            and (length % group or encoding.group % group))
             or (packing == Packing.HALVES and (rows % 2 or length % 16))
         ):
             return None

@@ -135,6 +135,26 @@ void product_of_any_size(const at::Tensor& a, const at::Tensor& b, const at::Ten
   if (out.dim() > 2) out.copy_(matrix.view(out.sizes()));
 }
 
+// Writes `patch` over a part of `target`, which starts as near to `starts` as it can.
+void write_patch(const at::Tensor& target, const at::Tensor& patch, const at::Tensor& starts) {
+  int64_t offset = target.storage_offset();
+  for (int64_t dim = 0; dim < target.dim(); dim++) {
+    offset += target.stride(dim) * std::clamp<int64_t>(starts.data_ptr<int64_t>()[dim], 0, target.size(dim) - patch.size(dim));
+  }
+  target.as_strided(patch.sizes(), target.strides(), offset).copy_(patch);
+}
+
+// `target` and `slices` are dense, with three axes. An index along the middle one that lies outside it is left out.
+void write_slices(const at::Tensor& target, const at::Tensor& slices, const at::Tensor& indices) {
+  const int64_t outer = target.size(0), length = target.size(1), count = slices.size(1), nbytes = target.size(2) * target.itemsize();
+  for (int64_t slice = 0; slice < outer * count; slice++) {
+    if (const auto index = indices.data_ptr<int64_t>()[slice % count]; index >= 0 && index < length) {
+      std::memcpy(static_cast<char*>(target.data_ptr()) + (slice / count * length + index) * nbytes,
+                  static_cast<const char*>(slices.data_ptr()) + slice * nbytes, nbytes);
+    }
+  }
+}
+
 void copy_alone(const at::Tensor& target, const at::Tensor& source) {
   const Alone alone;
   target.copy_(source);
@@ -146,6 +166,8 @@ void copy_alone(const at::Tensor& target, const at::Tensor& source) {
 TORCH_LIBRARY_FRAGMENT(torch_pjrt, m) {
   m.def("onednn_product(Tensor a, Tensor b, Tensor(a!) out, bool adds) -> ()", &torch_pjrt::onednn_product);
   m.def("product_of_any_size(Tensor a, Tensor b, Tensor(a!) out, bool by_onednn) -> ()", &torch_pjrt::product_of_any_size);
+  m.def("write_patch(Tensor(a!) target, Tensor patch, Tensor starts) -> ()", &torch_pjrt::write_patch);
+  m.def("write_slices(Tensor(a!) target, Tensor slices, Tensor indices) -> ()", &torch_pjrt::write_slices);
   m.def("copy_alone(Tensor(a!) target, Tensor source) -> ()", &torch_pjrt::copy_alone);
 }
 

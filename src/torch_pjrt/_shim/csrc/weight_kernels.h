@@ -44,24 +44,28 @@ struct Loops {
       }
       return;
     }
-    const int64_t group = panel.group, groups = length / group;
-    const bool rounds_scaled = panel.rounds_scaled, rounds_sum = panel.rounds_sum, has_offsets = panel.offsets;
-    for (int64_t index = first * groups, column = 0; column < length; index++) {
-      float scales[kRows], zeros[kRows], offsets[kRows];
-#pragma GCC unroll 4
-      for (int row = 0; row < kRows; row++) {
-        const auto at = index + row * groups;
-        scales[row] = panel.scales[at], zeros[row] = panel.zeros ? panel.zeros[at] : 0;
-        offsets[row] = has_offsets ? panel.offsets[at] : 0;
+    // Each common encoding gets a loop of its own, with no branch in it.
+    const auto in_groups = [&](auto has_zeros, auto rounds_scaled, auto has_offsets, auto rounds_sum) __attribute__((always_inline)) {
+      const int64_t group = panel.group, groups = length / group;
+      const float *const zeros = panel.zeros, *const scales = panel.scales, *const offsets = panel.offsets;
+      for (int64_t index = first * groups, column = 0; column < length; index++) {
+        for (const auto end = column + group; column < end; column += kLanes) {
+          each_row(column, [&](int row, Floats value) __attribute__((always_inline)) {
+            const auto at = index + row * groups;
+            value = (has_zeros ? value - zeros[at] : value) * scales[at];
+            if (rounds_scaled) value = L::rounded_to_bfloat16(value);
+            if (has_offsets) value += offsets[at];
+            return rounds_sum ? L::rounded_to_bfloat16(value) : value;
+          });
+        }
       }
-      for (const auto end = column + group; column < end; column += kLanes) {
-        each_row(column, [&](int row, Floats stored) __attribute__((always_inline)) {
-          Floats value = (stored - zeros[row]) * scales[row];
-          if (rounds_scaled) value = L::rounded_to_bfloat16(value);
-          if (!has_offsets) return value;
-          return rounds_sum ? L::rounded_to_bfloat16(value + offsets[row]) : value + offsets[row];
-        });
-      }
+    };
+    constexpr std::true_type yes;
+    constexpr std::false_type no;
+    if (kLanes > 1 && panel.rounds_scaled && !panel.offsets) {
+      panel.zeros ? in_groups(yes, yes, no, no) : in_groups(no, yes, no, no);
+    } else {
+      in_groups(bool(panel.zeros), panel.rounds_scaled, bool(panel.offsets), panel.rounds_sum);
     }
   }
 

@@ -25,7 +25,7 @@ class Weight {
   // Gives `take` each panel of these rows, after the index of its first. With `widens`, each is plain float32.
   template <class Take>
   void in_panels(int64_t first, int64_t end, bool widens, Take take) const {
-    const auto step = std::max<int64_t>(4, kElementsInCache / layout_.length / 4 * 4);
+    const auto step = std::max<int64_t>(4, (widens ? kElementsInCache : 4 * kElementsInCache) / layout_.length / 4 * 4);
     for (; first < end; first += step) {
       const auto panel = panel_at(first, std::min(step, end - first));
       take(first, widens ? widened(panel, kWide) : panel);
