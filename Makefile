@@ -36,6 +36,8 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/speed.py -r cpu+malloc inductor xla+auto xla-libraries --chart docs/speed.png
+	$(BIN)/python benchmarks/generation.py --weights float32 bfloat16 int8 int4
+	$(BIN)/python benchmarks/generation.py --batching
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/shapes.py
 	$(BIN)/python benchmarks/attention.py --rounds 5

@@ -99,11 +99,15 @@ def a_static_cache():
 
 
 def _kernels_of_a_token(layers, **options):
-    """Return those of the longest of the last programs that `generate` needed, which must copy no cache."""
+    """Return those of the last program of `generate` that takes over the cache. It must copy none of that."""
+
+    def caches_of(module):
+        return [each for each in module.donated() if each.dtype == "bf16" and each.elements >= 2 * 2 * 90 * 64]
+
     model, prompt = _llama(layers).eval().bfloat16(), torch.randint(1, 1000, (2, 90)).to("xla")
     model.generate(prompt, max_new_tokens=6, eos_token_id=None, pad_token_id=0, **options)
-    token = max(_modules()[-3:], key=lambda module: len(module.kernels()))
-    caches = [each for each in token.donated() if each.dtype == "bf16" and each.elements >= 2 * 2 * 90 * 64]
+    token = [module for module in _modules() if caches_of(module)][-1]
+    caches = caches_of(token)
     assert len(caches) == 2 * layers, caches
     whole = [each for each in token.kernels() if each.dtype == "bf16" and each.elements >= caches[0].elements]
     _assert_none([each for each in whole if not token.updates_in_place(each)])
@@ -130,14 +134,16 @@ def narrow_weights():
     packed = torch._convert_weight_to_int4pack(q[:, :1024].byte(), 8)
     products = {
         "int8": lambda x: x @ q.bfloat16().T,
-        "float8": lambda x: x @ (eights.bfloat16() * scales[:, 0]).T,
+        "float8": lambda x: x @ eights.bfloat16().T,
+        "rows": lambda x: x @ (q * scales[:, 0]).T,
         "groups": lambda x: x @ widened(q, zeros, scales).T,
         "packed": lambda x: torch._weight_int4pack_mm(x, packed, 32, both),
     }
     wide = []
-    for (name, multiply), rows in itertools.product(products.items(), (1, 8, 256)):
+    # XLA's product of several rows takes in a cast, but no scale.
+    for name, rows in [*itertools.product(products, [1]), *itertools.product(["int8", "float8"], [8, 256])]:
         torch_pjrt.sync()
-        multiply(torch.ones(rows, 2048).bfloat16().to("xla")).cpu()
+        products[name](torch.ones(rows, 2048).bfloat16().to("xla")).cpu()
         wide += [(name, rows) for each in _modules()[-1].kernels() if each.dtype != "s8" and each.elements >= q.numel()]
     assert not wide, wide
 

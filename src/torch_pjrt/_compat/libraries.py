@@ -26,6 +26,7 @@ _ALWAYS: Patches = {
     f"{_BATCHING}.input_outputs": batching.patch_inputs,
     f"{_BATCHING}.model_runner": batching.patch_runner,
     f"{_BATCHING}.utils": batching.patch_utilities,
+    "bitsandbytes.backends.cpu.ops": quantization.add_optimizer_kernel,
     "torchao.kernel.intmm": quantization.patch_integer_products,
     "transformers.generation.utils": generation.patch_generation,
     "transformers.integrations.sdpa_attention": generation.patch_attention,

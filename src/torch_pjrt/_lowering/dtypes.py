@@ -73,7 +73,7 @@ def convert(x: Any, dtype: np.dtype) -> Array:
         x = x.real
     if is_floating(x.dtype) and dtype.kind in "iu" and dtype.itemsize < 4:
         x = lax.convert_element_type(x, np.int64)  # torch wraps around, where XLA would saturate
-    elif opmath(dtype) != dtype:
+    elif opmath(dtype) != dtype and not _is_held_exactly(x.dtype, dtype):
         may_overflow = x.dtype.kind in "iu" and dtype == np.float16
         x = lax.convert_element_type(x, FLOAT32)  # torch rounds twice
         if may_overflow:  # LLVM skips the cast of an integer that has few digits, however large it is
@@ -81,6 +81,11 @@ def convert(x: Any, dtype: np.dtype) -> Array:
         if dtype.itemsize == 1:
             return float8.from_float32(x, dtype)
     return lax.convert_element_type(x, dtype)
+
+
+def _is_held_exactly(narrow: np.dtype, half: np.dtype) -> bool:
+    """Such a cast needs no step between. A GPU's product takes in one cast of its operand, but not two."""
+    return half.itemsize == 2 and narrow in (np.int8, np.uint8, jnp.float8_e4m3fn, jnp.float8_e5m2)
 
 
 def widen(x: Any, dtype: np.dtype | None = None) -> Array:

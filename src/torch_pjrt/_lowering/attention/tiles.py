@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.attention.isolation import finite_part
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import opmath
@@ -159,6 +160,10 @@ class Attention(NamedTuple):
         return self._product(grouped(x, key.shape[1]), key, [4], [3]).reshape(*x.shape[:3], key.shape[2])
 
     def _over_keys(self, weights: Array, x: Array) -> Array:
+        if sizes.varies(x.shape[2]) and not sizes.varies(weights.shape[2]) and weights.shape[2] == 1:
+            # For a product, a growing cache would be copied to clear its padding. A sum does that as it reads.
+            terms = grouped(weights, x.shape[1]).swapaxes(3, 4) * x[:, :, None].astype(weights.dtype)
+            return terms.sum(3).reshape(*weights.shape[:3], x.shape[3])
         return self._product(grouped(weights, x.shape[1]), x, [4], [2]).reshape(*weights.shape[:3], x.shape[3])
 
     def _over_queries(self, weights: Array, x: Array, heads: Any) -> Array:

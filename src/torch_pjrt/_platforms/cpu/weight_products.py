@@ -47,10 +47,8 @@ class Weight(NamedTuple):
         dtype = narrow.stored.dtype if packing == Packing.NONE else np.dtype(np.uint8)
         if dtype not in FORMATS:
             return None
-        if (
-            (group
-            and (length % group or encoding.group % group))
-            or (packing == Packing.HALVES and (rows % 2 or length % 16))
+        if (group and (length % group or encoding.group % group)) or (
+            packing == Packing.HALVES and (rows % 2 or length % 16)
         ):
             return None
         offsets = -narrow.offsets.astype(FLOAT32) if encoding.subtracts_offsets else narrow.offsets
