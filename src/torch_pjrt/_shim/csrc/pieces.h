@@ -108,8 +108,8 @@ class Helpers {
 
 inline Helpers& helpers = *new Helpers;  // they may still wait when the process exits
 
-inline ffi::Future in_pieces(ffi::ThreadPool& pool, int64_t pieces, std::function<void(int64_t)> run) {
-  const auto threads = std::max<int64_t>(1, std::min(pieces, pool.num_threads()));
+inline ffi::Future in_pieces(ffi::ThreadPool& pool, int64_t pieces, std::function<void(int64_t)> run, int64_t spared_threads = 0) {
+  const auto threads = std::max<int64_t>(1, std::min(pieces, pool.num_threads() - spared_threads));
   const auto work = std::make_shared<Work>(pieces, threads, std::move(run));
   ffi::Future done(work->promise);
   for (auto others = threads - 1; others > 0; others--) helpers.enlist_one(work, pool);

@@ -7,6 +7,7 @@
 
 #include <csignal>
 
+#include "busy_host.h"
 #include "threads.h"
 
 extern "C" int _PyOS_IsMainThread();
@@ -135,7 +136,7 @@ class Lock {
   }
 
   void exit() {
-    if (--depth_ == 0) give();
+    if (--depth_ == 0) give(), BusyHost::goes_on();
     Signals::release();
   }
 
@@ -143,6 +144,7 @@ class Lock {
   void pause(const py::function& wait) {
     const int depth = std::exchange(depth_, 0);
     give();
+    BusyHost::waits();
     std::exception_ptr error;
     try {
       wait();
@@ -150,6 +152,7 @@ class Lock {
     } catch (...) {
       error = std::current_exception();
     }
+    BusyHost::goes_on();
     take();
     depth_ = depth;
     if (error) std::rethrow_exception(error);

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include "busy_host.h"
 #include "pieces.h"
 #include "weights.h"
 
@@ -45,7 +46,8 @@ ffi::Future multiply(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Rem
   Product product{{}, buffers_of(operands, results)};
   std::memcpy(&product.settings, settings.begin(), sizeof(product.settings));
   const auto pieces = product.settings.pieces;
-  return in_pieces(pool, pieces, std::move(product));
+  // A thread that loses its core in the middle of a piece holds all the others up.
+  return in_pieces(pool, pieces, std::move(product), BusyHost::needs_a_core());
 }
 
 // Some rows of a weight, for a library to multiply. To be given as bfloat16, its values must be such numbers.
