@@ -173,3 +173,14 @@ def test_a_compiled_write_leaves_what_was_read_before_it():
         return *(torch.compile(step) if cache.is_xla else step)(cache, index, new), cache
 
     assert_matches_cpu(run, torch.randn(4, 3), torch.tensor([0, 2]), torch.randn(2, 3))
+
+
+def test_a_compiled_function_can_give_its_input_another_storage():
+    def swap(x, other):
+        x.set_(other + 1)
+        return x * 2
+
+    def run(x, other):
+        return (torch.compile(swap) if x.is_xla else swap)(x, other), x
+
+    assert_matches_cpu(run, torch.zeros(3), torch.ones(3))

@@ -174,7 +174,7 @@ def _is_capturable(node: torch.fx.Node) -> bool:
     if any(not value.is_xla or value.is_conj() or value.is_neg() for value in values):
         return False
     if isinstance(node.target, internals.OpOverload):
-        return node.target.namespace in ("aten", "prims", "pjrt")
+        return node.target.namespace in ("aten", "prims", "pjrt") and not mutations.is_other_write(node)
     return not isinstance(node.target, internals.HigherOrderOperator)
 
 

@@ -29,6 +29,12 @@ def in_place(graph: fx.Graph) -> list[int]:
     return written
 
 
+def is_other_write(node: fx.Node) -> bool:
+    """Return whether it changes an input in a way that `in_place` does not report, as `set_` does."""
+    is_mutable = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+    return is_mutable and node.target not in (aten.copy_.default, *_IN_PLACE.values())
+
+
 def _may_alias(node: fx.Node) -> bool:
     schema = getattr(node.target, "_schema", None)
     return schema is None or any(each.alias_info for each in schema.returns)

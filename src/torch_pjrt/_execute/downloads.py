@@ -1,11 +1,13 @@
 """Copies to the host that do not wait. Each is made once the work before it is settled. Hold the device's lock."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
 from torch_pjrt._execute import host
 from torch_pjrt._execute.state import Download, Queue
-from torch_pjrt._execute.values import on_host
+from torch_pjrt._execute.values import Value, on_host
 from torch_pjrt._ir.array_types import POISONED
 from torch_pjrt._ir.views import View
 from torch_pjrt._runtime import client
@@ -34,7 +36,7 @@ def are_due_in(queue: Queue, tensor: torch.Tensor) -> bool:
 def start(queue: Queue) -> None:
     """Have the arrays of launched programs sent as soon as they are ready."""
     for each in queue.downloads:
-        array = getattr(native.stored(native.locate(each.snapshot)[0]), "array", None)
+        array: Any = getattr(native.stored(native.locate(each.snapshot)[0]), "array", None)
         if hasattr(array, "copy_to_host_async"):
             array.copy_to_host_async()
 
@@ -47,7 +49,7 @@ def deliver(queue: Queue) -> None:
         if native.writer(storage_id) is not None or (queue.flights and queue.flights[0].job.cut.start < position):
             return
         queue.downloads.popleft()
-        value = native.stored(storage_id)
+        value = native.stored(storage_id) or Value()
         if value.type is POISONED:
             value.failure.was_raised &= value.failure is queue.failure  # a target that stays blank must be noticed
             queue.fail(value.failure, position)

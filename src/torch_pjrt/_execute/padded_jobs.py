@@ -2,10 +2,12 @@
 
 import functools
 from dataclasses import replace
+from typing import cast
 
 import jax
 import numpy as np
 from jax import lax
+from jax.sharding import Sharding
 
 from torch_pjrt._execute import values
 from torch_pjrt._execute.jobs import Job, Padding
@@ -79,7 +81,7 @@ def _resizer(old: ArrayType, bounds: Sizes) -> jax.stages.Compiled:
 
     with client.numerics():
         lowered = jax.jit(resize).lower(jax.ShapeDtypeStruct(old.shape, old.dtype, sharding=old.sharding))
-    return executables.compile_lowered(lowered, old.sharding)
+    return executables.compile_lowered(lowered, cast(Sharding, old.sharding))
 
 
 def _padded_on_host(old: Value, sizes: Sizes, bounds: Sizes, dtype: np.dtype) -> Value:

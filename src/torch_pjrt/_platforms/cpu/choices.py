@@ -38,9 +38,9 @@ def suits_own_loops(is_narrow: bool, rows: int, is_inner_last: bool) -> bool:
     return is_inner_last or is_narrow or 2 * rows <= MOST_ROWS_FOR_OWN_LOOPS
 
 
-def takes_integers(rows: int, inner: int, columns: int) -> bool:
+def takes_integers(multiplications: int) -> bool:
     """Without these instructions, torch's kernel is a plain loop."""
-    return "avx512_vnni" in _processor() and rows * inner * columns >= LEAST_MULTIPLICATIONS
+    return "avx512_vnni" in _processor() and multiplications >= LEAST_MULTIPLICATIONS
 
 
 def for_product(dtype: np.dtype, batch: int, rows: int, inner: int, columns: int) -> ProductForm:

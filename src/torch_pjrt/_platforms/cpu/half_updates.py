@@ -37,7 +37,7 @@ def sets_slices(equation: JaxprEqn) -> bool:
         return False
     atoms: list[Any] = equation.invars
     array, _, slices = (atom.aval for atom in atoms)
-    dimension_numbers, mode, update_jaxpr = map(equation.params.get, ["dimension_numbers", "mode", "update_jaxpr"])
+    dimension_numbers, mode, update_jaxpr = (equation.params[n] for n in ("dimension_numbers", "mode", "update_jaxpr"))
     axes, window = dimension_numbers.scatter_dims_to_operand_dims, dimension_numbers.update_window_dims
     if (
         update_jaxpr is not None

@@ -124,7 +124,7 @@ def integer_product(a: Array, b: Array) -> Array:
         return list(library.run(pieces, [a, b.T if is_transposed else b], [result]))
 
     result = Spec((a.shape[0], b.shape[1]), np.dtype(np.int32))
-    if not (library.serves(a, b) and a.dtype == b.dtype == np.int8 and choices.takes_integers(*a.shape, b.shape[1])):
+    if not (library.serves(a, b) and a.dtype == b.dtype == np.int8 and choices.takes_integers(a.size * b.shape[1])):
         return plain(a, b)[0]
     return library.either(by_library, plain, [a, b], [result])[0]
 
