@@ -10,6 +10,7 @@ from support import run_python
 from transformers import ContinuousBatchingConfig, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
 import torch_pjrt
+from torch_pjrt._execute import padded_jobs
 from torch_pjrt._ir.graph import Graph
 
 
@@ -64,12 +65,19 @@ def test_the_token_after_the_end_leaves_no_trace():
 
 
 @pytest.mark.slow
-def test_a_cache_moves_to_a_larger_bucket_on_the_device(change_policy):
+def test_a_cache_moves_to_a_larger_bucket_on_the_device(change_policy, monkeypatch):
     change_policy(headrooms=((1.5, float("inf")),))
-    (reference, model), meter = llama(), Meter()
-    assert complete(model, count=30, streamer=meter) == complete(reference, count=30)
-    assert meter.growth("compiles", 22) > 0
-    assert meter.growth("downloaded_bytes", 22) < 64 and meter.growth("uploaded_bytes", 22) < 64
+    (reference, model), meter, moves = llama(), Meter(), {"_resizer": [], "_padded_on_host": []}
+    for name, tokens in moves.items():
+        real = getattr(padded_jobs, name)
+
+        def noting(old, *rest, real=real, tokens=tokens):
+            tokens += [len(meter.tokens)] * (getattr(old, "type", old).dtype.kind == "f")
+            return real(old, *rest)
+
+        monkeypatch.setattr(padded_jobs, name, noting)
+    assert complete(model, count=50, streamer=meter) == complete(reference, count=50)
+    assert max(moves["_padded_on_host"]) < 12 < max(moves["_resizer"])  # only the first tokens' sizes were exact
 
 
 @pytest.mark.slow

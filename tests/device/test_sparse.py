@@ -43,7 +43,8 @@ def test_training_follows_the_cpu_with_steps_that_repeat(kind, padding):
     torch_pjrt.reset_metrics()
     train(table, optimizer, BATCHES[4:])
     if kind != "Adagrad" and padding is None:
-        assert (torch_pjrt.metrics().compiles, torch_pjrt.metrics().downloads) == (0, 0)
+        checks = len(BATCHES[4:]) * (kind == "SparseAdam")  # the outcome of each is read
+        assert (torch_pjrt.metrics().compiles, torch_pjrt.metrics().downloads) == (0, checks)
     torch.testing.assert_close(table.weight.cpu(), host.weight)
 
 

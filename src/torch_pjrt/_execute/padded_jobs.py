@@ -55,13 +55,10 @@ def pad_inputs(state: DeviceState, job: Job, padding: Padding) -> None:
         storage, old = padding.bucket.fit.inputs[index], inputs[index]
         sizes, bounds = shape_at(storage.shape, padding.variables), shape_at(storage.shape, padding.bucket.bounds)
         dtype = dtypes.to_numpy(storage.dtype)
-        if (
-            (old.type.sizes, old.type.dtype) == (sizes, dtype)
-            and not old.type.on_mesh
-            and type(old.array) is not np.ndarray
-        ):
+        whole, is_on_device = old.type.whole or old.type, type(old.array) is not np.ndarray and not old.type.on_mesh
+        if whole.has_held and is_on_device and (old.type.sizes or whole.shape, whole.dtype) == (sizes, dtype):
             with jax.enable_x64(True):
-                new = values.value_with(_resizer(old.type.whole, bounds)(old.array))
+                new = values.value_with(_resizer(whole, bounds)(old.array))
             counts.executions += 1
         else:
             new = _padded_on_host(old, sizes, bounds, dtype)

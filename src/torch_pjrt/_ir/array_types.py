@@ -13,13 +13,14 @@ from torch_pjrt._runtime import client
 class ArrayType:
     """Types are interned, so that a program's key hashes it by identity. A storage that was never written has None."""
 
-    __slots__ = ("__weakref__", "dtype", "on_mesh", "shape", "sharding", "sizes", "whole")
+    __slots__ = ("__weakref__", "dtype", "has_held", "on_mesh", "shape", "sharding", "sizes", "whole")
     _known: ClassVar[weakref.WeakValueDictionary[tuple, "ArrayType"]] = weakref.WeakValueDictionary()
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding | None) -> None:
         self.shape, self.dtype, self.sharding = shape, dtype, sharding
         self.sizes: tuple[int, ...] | None = None  # if the array is padded, the shape of the part that counts
         self.whole: ArrayType | None = None  # and then its type if all of it did
+        self.has_held = False  # whether it has been the whole of a padded type, as a bucket's arrays are
         self.on_mesh = sharding is not None and type(sharding) is not type(client.sharding_of(0))
 
     @classmethod
@@ -35,7 +36,7 @@ class ArrayType:
         if (known := self._known.get((whole, sizes))) is not None:
             return known
         padded = ArrayType(self.shape, self.dtype, self.sharding)
-        padded.sizes, padded.whole = sizes, whole
+        padded.sizes, padded.whole, whole.has_held = sizes, whole, True
         return self._known.setdefault((whole, sizes), padded)
 
     def __str__(self) -> str:
