@@ -35,7 +35,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 benchmark: $(VENV)/.dev
-	$(BIN)/python benchmarks/speed.py -r cpu+malloc inductor xla+auto xla-libraries --chart docs/speed.png
+	$(BIN)/python benchmarks/speed.py -r cpu+malloc inductor xla+auto --chart docs/speed.png
 	$(BIN)/python benchmarks/generation.py --weights float32 bfloat16 int8 int4
 	$(BIN)/python benchmarks/generation.py --batching
 	$(BIN)/python benchmarks/overheads.py

@@ -129,7 +129,7 @@ def main() -> int:
         for runner in options.runners:
             seconds, text = in_new_process(measure, setup, runner, TORCH_PJRT_MODE="auto")
             steady = statistics.median(seconds[len(seconds) // 2 :])
-            lost = sum(seconds) - len(seconds) * steady
+            lost = max(0, sum(seconds) - len(seconds) * steady)
             wrong.append(not is_likely(reference, text))
             cells.append("WRONG" if wrong[-1] else f"{steady / TOKENS * 1e3:.1f} ms ({lost:.0f} s)")
         return cells
