@@ -122,3 +122,18 @@ def test_continuous_batching():
     torch.xla.reset_peak_memory_stats()
     assert [compiles_for_new_requests() for _ in range(8)][-3:] == [0, 0, 0]
     assert 3e-5 < torch.xla.max_memory_allocated() / torch.xla.mem_get_info()[1] < 1e-3  # the host's mask counts too
+
+
+@pytest.mark.slow
+def test_continuous_batching_that_was_imported_before_the_package():
+    source = """
+        import transformers as hf, transformers.generation.continuous_batching.continuous_api
+        import torch_pjrt
+        sizes = dict(vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+        model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes)).to("xla")
+        share = hf.ContinuousBatchingConfig(max_memory_percent=1e-3)
+        options = hf.GenerationConfig(max_new_tokens=1, eos_token_id=-1)
+        answers = model.generate_batch([[3, 4]], options, continuous_batching_config=share, progress_bar=False)
+        print([len(each.generated_tokens) for each in answers.values()])
+    """
+    assert run_python(source).stdout.strip() == "[1]"

@@ -23,27 +23,23 @@ _HOST = torch.device("cpu")
 _sized_for: ContextVar[torch.device | None] = ContextVar("sized_for", default=None)
 
 
-def patch_utilities(utils: ModuleType) -> None:
-    def memory(original: Original) -> tuple[Any, ...]:
-        if (device := _sized_for.get()) is None:
-            return original()
-        free, total = xla.mem_get_info(device)
-        return device, total, total - free, total - free
-
-    wrap(utils, "get_device_and_memory_breakdown", memory)
-    wrap(utils, "synchronize_device", lambda original, d: xla.synchronize(d) if d.type == "xla" else original(d))
-    # Its probe would compile the largest batches on every start. The cache takes a smaller share of the memory instead.
-    wrap(utils, "pop_peak_memory", lambda original, device: None if device.type == "xla" else original(device))
+def _memory(original: Original) -> tuple[Any, ...]:
+    if (device := _sized_for.get()) is None:
+        return original()
+    free, total = xla.mem_get_info(device)
+    return device, total, total - free, total - free
 
 
-def patch_defaults(initialization: ModuleType) -> None:
-    def resolve(original: Original, config: Any, cb_config: Any, workload_hints: Any, device: Any = None) -> Any:
-        if device is not None and device.type == "xla":
-            cb_config, device = copy.copy(cb_config), _HOST
-            cb_config.max_batch_tokens = cb_config.max_batch_tokens or TOKENS_OF_A_STEP
-        return original(config, cb_config, workload_hints, device)
+def _resolve(original: Original, config: Any, cb_config: Any, workload_hints: Any, device: Any = None) -> Any:
+    if device is not None and device.type == "xla":
+        cb_config, device = copy.copy(cb_config), _HOST
+        cb_config.max_batch_tokens = cb_config.max_batch_tokens or TOKENS_OF_A_STEP
+    return original(config, cb_config, workload_hints, device)
 
-    wrap(initialization, "resolve_continuous_batching_config", resolve)
+
+def patch_waits(module: ModuleType) -> None:
+    """Like each function here, it is patched where it is used, as that module may have imported it already."""
+    wrap(module, "synchronize_device", lambda original, d: xla.synchronize(d) if d.type == "xla" else original(d))
 
 
 def patch_manager(api: ModuleType) -> None:
@@ -55,6 +51,10 @@ def patch_manager(api: ModuleType) -> None:
             _sized_for.reset(token)
 
     wrap(api.ContinuousBatchingManager, "_run_probe_and_infer_num_sectors", size_cache)
+    wrap(api, "get_device_and_memory_breakdown", _memory)
+    wrap(api, "resolve_continuous_batching_config", _resolve)
+    # Its probe would compile the largest batches on every start. The cache takes a smaller share of the memory instead.
+    wrap(api, "pop_peak_memory", lambda original, device: None if device.type == "xla" else original(device))
 
 
 def patch_inputs(inputs: ModuleType) -> None:
@@ -72,6 +72,7 @@ def patch_runner(runner: ModuleType) -> None:
         original(self, model, batch, *rest)
 
     wrap(runner.ModelRunner, "_forward_process_and_sample", step)
+    patch_waits(runner)
 
 
 def patch_allocator(allocator: ModuleType) -> None:

@@ -20,12 +20,11 @@ _BATCHING = "transformers.generation.continuous_batching"
 _ALWAYS: Patches = {
     "accelerate.accelerator": hugging_face.patch_accelerator,
     "accelerate.state": hugging_face.add_process_group,
+    f"{_BATCHING}.cache": batching.patch_waits,
     f"{_BATCHING}.cache_allocators.full_attention": batching.patch_allocator,
     f"{_BATCHING}.continuous_api": batching.patch_manager,
-    f"{_BATCHING}.initialization": batching.patch_defaults,
     f"{_BATCHING}.input_outputs": batching.patch_inputs,
     f"{_BATCHING}.model_runner": batching.patch_runner,
-    f"{_BATCHING}.utils": batching.patch_utilities,
     "bitsandbytes.backends.cpu.ops": quantization.add_optimizer_kernel,
     "torchao.kernel.intmm": quantization.patch_integer_products,
     "transformers.generation.utils": generation.patch_generation,
