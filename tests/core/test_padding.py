@@ -217,14 +217,15 @@ def test_an_axis_that_is_split_stays_split(is_marked_apart):
         assert bool(torch_pjrt.metrics().padded_runs) == (spec[0] is None)
 
 
-def test_a_tensor_that_grows_is_padded_on_the_host_only_when_it_outgrows_its_bucket(monkeypatch):
+def test_a_tensor_that_grows_is_padded_on_the_host_once_and_then_changes_buckets_on_the_device(monkeypatch):
     padded, blank = [], values.blank
     monkeypatch.setattr(values, "blank", lambda shape, dtype: padded.append(shape) or blank(shape, dtype))
     cache = torch.ones(14, 1 << 13).to("xla")
     for length in range(15, 70):
         cache = torch.cat([cache, cache[:1]])
         assert cache[:, 0].sum().item() == length
-    assert len(padded) == torch_pjrt.metrics().compiles - 2 <= 4
+    # Two sizes are exact. Each of four buckets has a program, and each but the first has one that moves it there.
+    assert (len(padded), torch_pjrt.metrics().compiles) == (1, 2 + 4 + 3)
 
 
 def test_shapes_that_each_last_are_never_padded():
