@@ -37,7 +37,7 @@ def test_nothing_else_looks_public():
 def test_records_keep_their_fields():
     assert fields_of(torch_pjrt.metrics()) == {
         *("compiles", "disk_hits", "executions", "padded_runs", "replays", "compile_seconds", "fallbacks"),
-        *("uploads", "uploaded_bytes", "downloads", "downloaded_bytes", "waits"),
+        *("uploads", "uploaded_bytes", "downloads", "downloaded_bytes", "waits", "host_answers"),
     }
     with torch_pjrt.explain() as events:
         torch.ones(2, device="xla").sum().item()

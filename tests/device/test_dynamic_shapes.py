@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import assert_matches_cpu
+from support import assert_matches_cpu, late
 
 import torch_pjrt
 
@@ -19,7 +19,7 @@ SIZED_BY_VALUES = {
 @pytest.mark.parametrize("name", SIZED_BY_VALUES)
 def test_only_a_size_is_read_back(name):
     x = torch.randint(4, (30, 3))
-    results = SIZED_BY_VALUES[name](x.to("xla"))
+    results = SIZED_BY_VALUES[name](late(x.tolist()))
     assert torch_pjrt.metrics().downloads == 1
     assert torch_pjrt.metrics().downloaded_bytes <= 16
     torch.testing.assert_close(results, SIZED_BY_VALUES[name](x), check_device=False)

@@ -107,7 +107,8 @@ def _route_for(operator: Operator) -> Route | None:
     handler, lowering = handlers.get(operator.short_name), lowerings.get((functional or operator).short_name)
     if handler is None and lowering is None:
         return None
-    if operator.has_kernel("CompositeImplicitAutograd"):  # a kernel of ours would cost it its gradient
+    # A kernel of ours would cost it the gradient that it has on the CPU.
+    if operator.has_kernel("CompositeImplicitAutograd") and not operator.has_kernel("CPU"):
         return None
     runtime = frozenset() if lowering is None else planner.runtime_positions(operator, lowering)
     return Route(operator, handler, lowering, functional, runtime)
@@ -164,6 +165,8 @@ def _plan(route: Route, call: Call) -> Plan | Callable[[list[Any]], list[Any]]:
 
 
 def _check_devices(operator: Operator, arguments: Sequence[Any]) -> None:
+    if len(devices := {t.device for t in tensors_in(arguments)}) == 1 and devices.pop().type == "xla":
+        return
     written = tensors_in([arguments[position] for position in operator.written])
     devices = {t.device for t in written} | {t.device for t in tensors_in(arguments) if t.ndim or not t.is_cpu}
     if any(isinstance(a, torch.Generator) for a in arguments) and {d.type for d in devices} == {"cpu"}:

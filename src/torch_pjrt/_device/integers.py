@@ -1,8 +1,8 @@
 """How the host follows integers through ops, so that it can judge an index without asking the device.
 
 A small upload keeps a copy on the host, its mirror. An op on small integer tensors that all have one also runs on
-the mirrors, by torch's CPU kernel. Other integers may have a range. Neither ever takes the place of the device's
-own result. `_shim/csrc/derived.h` applies what is chosen here.
+the mirrors, by torch's CPU kernel. Other integers may have a range. The device computes each result all the same, and
+only a read of one number is answered from a mirror (`ops/scalars.py`). `_shim/csrc/derived.h` applies these rules.
 """
 
 from collections.abc import Sequence
@@ -47,8 +47,8 @@ _RULES = {
 # With the elementwise ops and those that only move data: all whose cost is linear, and whose result has no ties.
 _MIRRORED = frozenset(
     """
-    _index_put_impl all amax amin any arange count_nonzero cumsum floor_divide index_put scatter scatter_add sum tril
-    triu zero
+    _index_put_impl all amax amin any arange count_nonzero cumsum floor_divide index_put nonzero_static scatter
+    scatter_add sum tril triu zero
     """.split()  # noqa: SIM905
 )
 

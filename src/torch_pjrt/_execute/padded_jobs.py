@@ -29,8 +29,13 @@ def padded(job: Job, schedule: Padded) -> Job:
     """Return the padded job. It takes over from `job` as the reader of its inputs."""
     bucket, variables = schedule.bucket, schedule.variables
     assert bucket is not None
-    fits = functools.cache(lambda each, storage: each is None or is_padded_as(each, storage, bucket.bounds, variables))
-    to_pad = [index for index, storage in bucket.fit.inputs.items() if not fits(job.inputs[index].type, storage)]
+    to_pad = []
+    for storage, indices in bucket.fit.inputs_by_storage.items():
+        types = [job.inputs[index].type for index in indices]
+        if others := {
+            each for each in set(types) if each and not is_padded_as(each, storage, bucket.bounds, variables)
+        }:
+            to_pad += [index for index, each in zip(indices, types) if each in others]
     sizes = values.value_with(np.array(variables, np.int32), client.sharding_of(job.cut.device), is_shared=True)
     client.count_upload(sizes.array.nbytes)
     native.start_reading([sizes])
@@ -41,7 +46,7 @@ def padded(job: Job, schedule: Padded) -> Job:
         donatable=job.donatable | {len(job.inputs)},  # so that it goes with each call
         allowed=job.allowed & Allowed.BLOCKS,
         varying=job.varying | bucket.fit.varying_numbers,
-        padding=Padding(bucket, variables, job.graph, to_pad),
+        padding=Padding(bucket, variables, job.graph, sorted(to_pad)),
         schedule=None,
     )
 
@@ -94,9 +99,11 @@ def _padded_on_host(old: Value, sizes: Sizes, bounds: Sizes, dtype: np.dtype) ->
 
 def mark_outputs(job: Job, padding: Padding) -> None:
     """Give each padded output of a job that was launched its true sizes."""
-    holding = functools.cache(lambda whole, shape: whole.holding(shape_at(shape, padding.variables)))
-    for place, shape in padding.bucket.boundary_of(job.graph).outputs:
-        job.outputs[place].type = holding(job.outputs[place].type, shape)
+    for shape, places in padding.bucket.boundary_of(job.graph).outputs.items():
+        sizes, outputs = shape_at(shape, padding.variables), [job.outputs[place] for place in places]
+        holding = {whole: whole.holding(sizes) for whole in {value.type for value in outputs}}
+        for value in outputs:
+            value.type = holding[value.type]
 
 
 def exact(job: Job, padding: Padding) -> Job:

@@ -1,6 +1,6 @@
 """What stands for an op's arguments in its plan."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from torch_pjrt._ir.views import View
+
+_LISTS = (list, tuple)
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,17 @@ class Constant:
 
 
 def map_leaves(function: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
-    return [[function(item) for item in a] if isinstance(a, list | tuple) else function(a) for a in arguments]
+    return [[function(item) for item in a] if isinstance(a, _LISTS) else function(a) for a in arguments]
 
 
-def leaves(arguments: Sequence[Any]) -> Iterator[Any]:
+def leaves(arguments: Sequence[Any]) -> list[Any]:
+    found: list[Any] = []
     for argument in arguments:
-        yield from argument if isinstance(argument, list | tuple) else (argument,)
+        if isinstance(argument, _LISTS):
+            found += argument
+        else:
+            found.append(argument)
+    return found
 
 
 def tensors_in(arguments: Sequence[Any]) -> list[torch.Tensor]:

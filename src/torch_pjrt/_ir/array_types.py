@@ -1,5 +1,6 @@
 """The shape, dtype and sharding of the array that holds a storage's contents."""
 
+import math
 import weakref
 from typing import Any, ClassVar
 
@@ -13,11 +14,12 @@ from torch_pjrt._runtime import client
 class ArrayType:
     """Types are interned, so that a program's key hashes it by identity. A storage that was never written has None."""
 
-    __slots__ = ("__weakref__", "dtype", "has_held", "on_mesh", "shape", "sharding", "sizes", "whole")
+    __slots__ = ("__weakref__", "dtype", "has_held", "nbytes", "on_mesh", "shape", "sharding", "sizes", "whole")
     _known: ClassVar[weakref.WeakValueDictionary[tuple, "ArrayType"]] = weakref.WeakValueDictionary()
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding | None) -> None:
         self.shape, self.dtype, self.sharding = shape, dtype, sharding
+        self.nbytes = math.prod(shape) * dtype.itemsize
         self.sizes: tuple[int, ...] | None = None  # if the array is padded, the shape of the part that counts
         self.whole: ArrayType | None = None  # and then its type if all of it did
         self.has_held = False  # whether it has been the whole of a padded type, as a bucket's arrays are

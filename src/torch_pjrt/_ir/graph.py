@@ -141,6 +141,11 @@ class Graph:
         return ops_of(self.plans)
 
     @_same_at_any_size
+    def op_kinds(self) -> frozenset[str]:
+        """Its ops' names, which a loop has for any count of turns."""
+        return frozenset([plan.name for plan in self.plans])
+
+    @_same_at_any_size
     def slots(self) -> tuple[Slot, ...]:
         """A slot for each of the numbers that the graph is run with."""
         return tuple([slot for plan in self.plans for slot in plan.slots])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torch_pjrt._ir.arguments import Constant, Number, Operand, tensors_in
+from torch_pjrt._ir.arguments import Constant, Number, Operand, leaves
 from torch_pjrt._ir.operators import Operator
 from torch_pjrt._ir.plans import Slot
 from torch_pjrt._ir.views import View
@@ -31,8 +31,10 @@ class Effects(NamedTuple):
 
 def device_of(arguments: Sequence[Any]) -> int:
     """Return the index of the xla device that a call is for."""
-    devices = [t.device for t in tensors_in(arguments)] + [a for a in arguments if isinstance(a, torch.device)]
-    index = next((device.index for device in devices if device.type == "xla"), None)
+    for leaf in leaves(arguments):
+        if isinstance(leaf, torch.Tensor) and leaf.is_xla:
+            return leaf.get_device()
+    index = next((a.index for a in arguments if isinstance(a, torch.device) and a.type == "xla"), None)
     return native.checked_index(-1 if index is None else index)
 
 

@@ -115,7 +115,7 @@ def plan_function(call: Call, lowering: Lowering, made: View | Sequence[View], w
 
 
 def _new_views(returns: Sequence[Any]) -> list[View | None]:
-    return list(leaves([entry for entry in returns if not isinstance(entry, int)]))
+    return leaves([entry for entry in returns if not isinstance(entry, int)])
 
 
 def _intern(call: Call, lowering: Lowering, effects: Effects, has_checks: bool | None = None) -> OpPlan:

@@ -60,6 +60,7 @@ class Recorder:
         self.rules = Rules()
         self.regions: list[Any] = []
         self.updates: Any = None  # its optimizers' steps, which are undone if they follow a failure
+        self.answered: dict[int, tuple[int, set[int]]] = {}  # a tape's start, and the reads that needed no cut since
         self._bytes_assigned = 0  # since the tapes were last checked for dead inputs
         self.is_alive = native.adopt_thread(self)
 

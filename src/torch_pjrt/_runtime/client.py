@@ -15,7 +15,7 @@ from torch_pjrt._runtime import peers
 from torch_pjrt._runtime.metrics import counts
 from torch_pjrt._runtime.platform import Platform, named
 
-_SMALLEST_UNCACHED = 1 << 12  # bytes. Avoiding JAX's cache would slow the read of a loss or a token.
+SMALLEST_UNCACHED = 1 << 12  # bytes. Avoiding JAX's cache would slow the read of a loss or a token.
 
 
 @functools.cache
@@ -84,7 +84,7 @@ def to_host(array: np.ndarray | jax.Array) -> np.ndarray:
         peers.require_agreement(holders, "read a tensor that is split between them", array.aval)
         with jax.enable_x64(True), jax.core.eval_context():
             array = jax.device_put(array, NamedSharding(Mesh(np.array(holders), "devices"), PartitionSpec()))
-    if isinstance(array, jax.Array) and array.nbytes >= _SMALLEST_UNCACHED:
+    if isinstance(array, jax.Array) and array.nbytes >= SMALLEST_UNCACHED:
         # JAX would keep the host's copy for as long as the array lives. Another array over the same buffers gets it.
         with jax.enable_x64(True):
             parts = [shard.data for shard in array.addressable_shards]

@@ -59,6 +59,7 @@ def obtain(
             lower_once()
         on_notes(notes)
         if (compiled := disk_cache.load_executable(serialized, devices)) is not None:
+            client.platform().after_compile()
             counts.disk_hits += 1
             return compiled
     lowered, notes, text = lower_once()

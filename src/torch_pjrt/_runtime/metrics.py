@@ -21,6 +21,7 @@ class Metrics:
     downloaded_bytes: int = 0
     padded_runs: int = 0
     waits: int = 0
+    host_answers: int = 0
 
 
 counts = Metrics()

@@ -38,6 +38,15 @@ def user_line() -> Line:
     return None
 
 
+def call_site() -> int:
+    """Return a hash of where each frame on the stack is, which is the same in each turn of a loop."""
+    frame, places = sys._getframe(1).f_back, []
+    while frame is not None:
+        places.append((id(frame.f_code), frame.f_lasti))
+        frame = frame.f_back
+    return hash(tuple(places))
+
+
 def describe(line: Line) -> str:
     """Such as "model.py:88"."""
     if line is None:

@@ -18,10 +18,10 @@ from torch_pjrt._schedule.policy import Policy
 _OPERANDS_LIKE_AN_OP = 4
 
 
-def into_blocks(graph: Graph, policy: Policy) -> list[list[Statement]] | None:
+def into_blocks(graph: Graph, policy: Policy, turns_vary: bool = False) -> list[list[Statement]] | None:
     """Return groups of the graph's statements, in an order that does the same, or None if it is better left whole."""
     smallest = policy.smallest_training_step_in_blocks if graph.has_update else policy.smallest_in_blocks
-    is_large = size_of(graph) >= smallest
+    is_large = turns_vary or size_of(graph) >= smallest
     if not (is_large or is_wide(graph, policy)):
         return None
     statements = without_dead(list(by_element(list(graph.statements()))), graph.outputs)

@@ -30,12 +30,13 @@ class _Costs:
         self.fit, self.variables, self._policy = fit, variables, policy
         self._skips = policy.products_skip_padding and not request.is_on_mesh
         self.idle = policy.work_of_recording * len(fit.forms)  # this much takes no longer than recording does
-        inputs = Counter(zip(fit.inputs.values(), map(request.types.__getitem__, fit.inputs)))
         launch = policy.tensors_like_a_launch * policy.work_of_recording
         # Of padded inputs, to another bucket. Each counts twice, since in a loop the results are moved back.
         self._copies: list[tuple[Storage, ArrayType, int]] = [
-            (storage, each, 2 * count * (launch + 2 * math.prod(each.shape)))
-            for (storage, each), count in inputs.items()
+            (storage, each, 2 * types.count(each) * (launch + 2 * math.prod(each.shape)))
+            for storage, indices in fit.inputs_by_storage.items()
+            for types in [[request.types[index] for index in indices]]
+            for each in dict.fromkeys(types)
             if each is not None and each.sizes
         ]
 
@@ -143,8 +144,10 @@ def _roomy(costs: _Costs, family: Family, request: Request, policy: Policy) -> S
     most = family.most_with(costs.fit, costs.variables)
     # A size that has often been at its largest, such as a full batch, needs no room above that.
     is_capped = [seen.count(top) > 1 and seen[-1] <= top for seen, top in zip(costs.fit.seen, most)]
+    likely = [_likely_top(seen, top, policy) for seen, top in zip(costs.fit.seen, most)]
     for headroom, growth in [(1, math.inf)] if request.is_preparing else policy.headrooms:
-        bounds = [top if capped else rounded_up(top * headroom, 4) for top, capped in zip(most, is_capped)]
+        reaches = [min(top * headroom, limit) for top, limit in zip(most, likely)]
+        bounds = [top if capped else rounded_up(reach, 4) for top, reach, capped in zip(most, reaches, is_capped)]
         if costs.running(bounds) <= max(growth * costs.running(most), costs.idle // 4):
             break
     # A size that is one more than another, as a cache's is after a token, gets the same bound, to be fed back as it is.
@@ -152,3 +155,12 @@ def _roomy(costs: _Costs, family: Family, request: Request, policy: Policy) -> S
         if all(size + 1 == other for size, other in zip(costs.fit.seen[shorter], costs.fit.seen[longer])):
             bounds[shorter] = bounds[longer] = max(bounds[shorter], bounds[longer])
     return costs.like_inputs(bounds, {bound for bucket in family.buckets for bound in bucket.bounds})
+
+
+def _likely_top(seen: Sequence[int], top: int, policy: Policy) -> float:
+    """A size that climbs can get anywhere. One that wanders, as an expert's share does, stays near its past."""
+    steps = [later - earlier for earlier, later in itertools.pairwise(seen)]
+    climbs = min(steps) >= 0 and (len(steps) > 1 or steps[0] <= policy.longest_step_of_a_climb)
+    if climbs or top < policy.smallest_wandering_size:
+        return math.inf
+    return max(top * policy.headrooms[-1][0], top + policy.spreads_of_headroom * (top - min(seen)))

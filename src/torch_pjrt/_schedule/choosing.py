@@ -82,15 +82,16 @@ def _with_foreach_apart(request: Request, refusal: Unbounded | None) -> Parts | 
 
 
 def _compiled(request: Request, past: Past, policy: Policy, reason: str) -> Schedule:
-    graph = request.graph
-    if Allowed.BLOCKS not in request.allowed or (groups := blocks.into_blocks(graph, policy)) is None:
+    graph, turns_vary = request.graph, past.lengths >= policy.lengths_before_blocks
+    if Allowed.BLOCKS not in request.allowed or (groups := blocks.into_blocks(graph, policy, turns_vary)) is None:
         return Whole(reason)
     blank = [index for index, each in enumerate(request.types) if each is None]
     split = parts.Split(graph, failures.guarded_across(groups, blank))
     is_too_wide = blocks.is_wide(graph, policy) and graph.inputs - len(blank) > policy.most_inputs_of_a_wide_whole
     joined_at = policy.training_step_that_compiles_whole if graph.has_update else policy.run_that_compiles_whole
-    until = math.inf if is_too_wide or blocks.size_of(graph) > policy.largest_whole else joined_at
-    return Blocks("they compile sooner", split, _varying(split, request), until=until, first_numbers=request.numbers)
+    until = math.inf if turns_vary or is_too_wide or blocks.size_of(graph) > policy.largest_whole else joined_at
+    reason = "they serve any count of turns" if turns_vary else "they compile sooner"
+    return Blocks(reason, split, _varying(split, request), until=until, first_numbers=request.numbers)
 
 
 def _varying(split: parts.Split, request: Request) -> Sequence[frozenset[int]]:

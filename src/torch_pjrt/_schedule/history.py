@@ -1,5 +1,6 @@
 """Counts what a device has run. The schedule sees it through a `Past`, and changes nothing."""
 
+import functools
 import operator
 from collections import deque
 from collections.abc import Hashable, Sequence
@@ -28,6 +29,7 @@ class Past:
     family: Family | None = None
     covers: Sequence[Cover] = ()
     is_miss: bool = False  # whether the family lacks a bucket for it, and has taken it as its latest member
+    lengths: int = 0  # other counts of ops, in the compiled graphs that have the same kinds of op
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +52,7 @@ class History:
         self._runs = Cache[Graph, _Runs](MOST_GRAPHS)
         self._variants = Cache[int, Variants](MOST_GRAPHS)
         self._families = Cache[Hashable, Family](MOST_GRAPHS)
+        self._lengths = Cache[frozenset[str], frozenset[int]](MOST_GRAPHS)
         self._small_programs = deque[_Runs](maxlen=64)
         self.resized_ops: set[str] = set()  # rigid ops that have kept a family from being padded
         self.has_warned = False
@@ -64,9 +67,10 @@ class History:
         """Tell the graph's family of its sizes, and return all that the schedule needs to know."""
         graph = request.graph
         one_offs = sum(each.count <= policy.most_runs_of_a_one_off for each in self._small_programs)
-        counts = runs, self.variants_of(graph.ops).compiled, one_offs
+        lengths = len(self._lengths.get(graph.op_kinds, frozenset()) - {len(graph.plans)})
+        past = functools.partial(Past, runs, self.variants_of(graph.ops).compiled, one_offs, lengths=lengths)
         if not (policy.pads and Allowed.PADDING in request.allowed):
-            return Past(*counts)
+            return past()
         key, member = graph.family, Member(graph, request.numbers, request.types)
         family = self._families.find(key) or self._families.put(key, Family(policy.recent_runs))
         family.runs += 1
@@ -75,9 +79,9 @@ class History:
             covers = [each for each in covers if not each.bucket.fit.would_gather(request.types, each.variables)]
         if covers:
             family.note_covered(member, covers)
-            return Past(*counts, family, covers)
+            return past(family, covers)
         if not family.buckets and family.has_seen(graph):
-            return Past(*counts, family)
+            return past(family)
         if (
             not family.buckets
             and family.members
@@ -86,7 +90,7 @@ class History:
             family.misses = 0  # the last sizes have lasted, so these are likely to
         family.members.append(member)
         family.misses += 1
-        return Past(*counts, family, is_miss=True)
+        return past(family, is_miss=True)
 
     def _count_of(self, graph: Graph) -> int:
         return self._runs.get(graph, _Runs()).count
@@ -100,6 +104,7 @@ class History:
         variants = self.variants_of(graph.ops)
         previous, variants.latest = variants.latest, graph
         variants.compiled += previous is None or previous.plans != graph.plans
+        self._lengths.put(graph.op_kinds, self._lengths.get(graph.op_kinds, frozenset()) | {len(graph.plans)})
         if blocks.is_small(graph, policy) and not variants.were_replayed:
             self._small_programs.append(self._runs.get(graph, _Runs()))
         return previous

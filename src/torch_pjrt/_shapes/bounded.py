@@ -1,8 +1,8 @@
 """Plans that serve every size up to a bound. Their operands are padded storages, and then the true sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -11,6 +11,8 @@ from torch_pjrt._ir.plans import Constraint, OpPlan
 from torch_pjrt._ir.views import View
 from torch_pjrt._lowering import dtypes
 from torch_pjrt._shapes.formulas import Formula, Shape
+
+T = TypeVar("T")
 
 
 class Storage(NamedTuple):
@@ -50,7 +52,7 @@ class Boundary(NamedTuple):
     """The padded values that enter and leave a graph."""
 
     inputs: tuple[int, ...]  # those that it takes as they are, padding and all
-    outputs: tuple[tuple[int, Shape], ...]  # their places among its outputs, with their true shapes
+    outputs: dict[Shape, list[int]]  # their places among its outputs, by their true shapes
 
     @classmethod
     def of(cls, graph: Graph) -> "Boundary":
@@ -62,7 +64,15 @@ class Boundary(NamedTuple):
                 inputs.update(~source for source, storage in zip(sources[:count], storages) if storage and source < 0)
                 made = [*(storages[index] for index in plan.written), *storages[count:]]
                 shapes.update((output, storage.shape) for output, storage in zip(outputs, made) if storage)
-        return cls(tuple(inputs), tuple([(i, shapes[s]) for i, s in enumerate(graph.outputs) if s in shapes]))
+        return cls(tuple(inputs), grouped((i, shapes[s]) for i, s in enumerate(graph.outputs) if s in shapes))
+
+
+def grouped(pairs: Iterable[tuple[int, T]]) -> dict[T, list[int]]:
+    """Return the places that have each item. The layers of a cache are alike, so a token looks at each kind once."""
+    places: dict[T, list[int]] = {}
+    for place, item in pairs:
+        places.setdefault(item, []).append(place)
+    return places
 
 
 def _shown(views: Sequence[tuple[View, Shape]]) -> str:

@@ -1,5 +1,6 @@
 """Graphs that are equal but for their sizes are a family. It notes the sizes that it meets, and chooses nothing."""
 
+import functools
 import operator
 from collections import deque
 from typing import NamedTuple
@@ -18,6 +19,13 @@ _sized = operator.attrgetter("sized")
 class Cover(NamedTuple):
     bucket: Bucket
     variables: Sizes
+
+
+@functools.lru_cache(maxsize=1024)
+def _tight_bounds(most: Sizes, variables: Sizes) -> tuple[Sizes, Sizes]:
+    of_all = tuple([rounded_up(size, 8) for size in most])
+    cell = (rounded_up(max(value, SMALLEST_BOUND), 2) for value in variables)
+    return of_all, tuple(map(min, of_all, cell))
 
 
 class Family:
@@ -51,9 +59,7 @@ class Family:
 
     def tight_bounds(self, fit: Fit, variables: Sizes) -> tuple[Sizes, Sizes]:
         """Return bounds just above all the sizes so far, and bounds on a grid just above these."""
-        of_all = tuple([rounded_up(most, 8) for most in self.most[fit]])
-        cell = (rounded_up(max(value, SMALLEST_BOUND), 2) for value in variables)
-        return of_all, tuple(map(min, of_all, cell))
+        return _tight_bounds(self.most[fit], variables)
 
     def has_seen(self, graph: Graph) -> bool:
         sizes = list(map(_sized, graph.plans))

@@ -12,13 +12,14 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from torch_pjrt._cache import Cache
 from torch_pjrt._ir.array_types import InputTypes
 from torch_pjrt._ir.graph import Graph, Statement
 from torch_pjrt._ir.plans import Constraint, OpPlan
 from torch_pjrt._ir.views import BOXED, View, fits_in_box
 from torch_pjrt._passes.numbers import differing, picker
 from torch_pjrt._shapes import costs, shardings
-from torch_pjrt._shapes.bounded import Form, Storage
+from torch_pjrt._shapes.bounded import Form, Storage, grouped
 from torch_pjrt._shapes.formulas import Formula, Shape, shape_at
 
 Column = tuple[int, ...]
@@ -116,11 +117,13 @@ class Fit:
             raise Unbounded(f"{resized[min(resized)]} is made anew for each shape", min(resized), resized.values())
         columns |= dict.fromkeys(rigid, ())
         self._terms: dict[bool, list[Formula]] = {}
+        self._works = Cache[tuple[Any, ...], int](64)
         variables, statements = _Variables(is_varying), list(graph.statements())
         storages = self._storages(statements, [columns[group] for group in groups], variables, members)
         formulas = {position: tuple(map(variables.formula, own)) for position, own in columns.items()}
         self.seen = list(variables.columns)  # each variable's values in the members
         self.inputs = {~source: storage for source, storage in storages.items() if source < 0}
+        self.inputs_by_storage = grouped(self.inputs.items())
         self.sizes = [formulas[group] for group in groups]
         self._steady_offsets: dict[int, int] = {}
         self._boxes: dict[tuple[Shape, Shape, Shape], set[int]] = defaultdict(set)  # with the offsets' indices
@@ -234,10 +237,12 @@ class Fit:
         return values
 
     def work_at(self, values: Sequence[int], products_skip_padding: bool) -> int:
+        if (known := self._works.get(key := (products_skip_padding, *values))) is not None:
+            return known
         if (terms := self._terms.get(products_skip_padding)) is None:
             terms = costs.terms_of_work(self.example.plans, self.sizes, products_skip_padding)
             self._terms[products_skip_padding] = terms
-        return sum([term.at(values) for term in terms])
+        return self._works.put(key, sum([term.at(values) for term in terms]))
 
     def would_gather(self, types: InputTypes, values: Sequence[int]) -> bool:
         """Return whether one of these inputs is split over a mesh along an axis that would be padded."""

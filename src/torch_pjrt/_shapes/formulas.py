@@ -1,6 +1,5 @@
 """Sizes that vary, as products of a graph's variables."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +18,10 @@ class Formula(NamedTuple):
 
     def at(self, values: Sequence[Any]) -> Any:
         """The values are numbers, or JAX's symbolic sizes."""
-        return math.prod([values[variable] for variable in self.variables], start=self.factor)
+        size = self.factor
+        for variable in self.variables:
+            size = size * values[variable]
+        return size
 
     def __repr__(self) -> str:
         names = [f"n{variable}" for variable in self.variables]

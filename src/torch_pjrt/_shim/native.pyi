@@ -116,6 +116,9 @@ def note_contents(storage: int, host: torch.Tensor, may_keep: bool) -> None:
 
 def share_contents(source: int, target: int) -> None: ...
 def mirror(storage: int) -> bytearray | None: ...
+def mirrored_item(tensor: torch.Tensor) -> Any:
+    """The one element of a tensor that has a mirror, or else None."""
+
 def forget_contents() -> None: ...
 def trust_indices(trusts: bool) -> bool:
     """Say whether this thread's captures leave out the checks of indices. Return the earlier setting."""

@@ -67,11 +67,6 @@ def _starts_download(target: torch.Tensor, source: torch.Tensor) -> bool:
     return True
 
 
-@handles("_local_scalar_dense")
-def item(tensor: torch.Tensor) -> Any:
-    return host_view(tensor, "a value was read on the host").item()
-
-
 def can_replace(tensor: torch.Tensor) -> bool:
     """Return whether new values for `tensor` can simply take the place of its storage's."""
     storage_id, nbytes, _ = native.locate(tensor)
@@ -130,15 +125,25 @@ def host_view(tensor: torch.Tensor, reason: str) -> torch.Tensor:
     if tensor.numel() == 0:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
     storage_id, nbytes, offset = native.locate(tensor)
-    if not client.platform().is_host and nbytes > max(1 << 20, 4 * tensor.nbytes):
+    if is_small_part(tensor, nbytes):
         return host_view(tensor.clone(), reason)
-    recorder.current().finish_downloads(reason)
-    recorder.raise_due(reason, but_for=tensor.device.index)
-    with recorder.lock_of(tensor.device.index):
-        value = recorder.padded_value_of(storage_id, tensor.device.index, reason)
-        array = np.zeros(nbytes, np.uint8) if value.array is None else on_host(value)
+    array = storage_on_host(storage_id, nbytes, tensor.get_device(), reason)
     client.count_download(tensor.nbytes)
     return host.tensor_over(host.bytes_of(array).untyped_storage(), View.of(tensor, nbytes), offset)
+
+
+def is_small_part(tensor: torch.Tensor, storage_nbytes: int) -> bool:
+    """Return whether it is better copied out on the device than read with all of its storage."""
+    return storage_nbytes > max(1 << 20, 4 * tensor.nbytes) and not client.platform().is_host
+
+
+def storage_on_host(storage_id: int, nbytes: int, device: int, reason: str) -> np.ndarray:
+    """Return a storage's contents, in any shape and dtype. It may be the device's own memory."""
+    recorder.current().finish_downloads(reason)
+    recorder.raise_due(reason, but_for=device)
+    with recorder.lock_of(device):
+        value = recorder.padded_value_of(storage_id, device, reason)
+        return np.zeros(nbytes, np.uint8) if value.array is None else on_host(value)
 
 
 def _moved(source: torch.Tensor, device: torch.device) -> torch.Tensor:

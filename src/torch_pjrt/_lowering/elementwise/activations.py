@@ -24,6 +24,11 @@ def gelu(x: Array, approximate: str) -> Array:
     return 0.5 * x * (1 + lax.erf(x * math.sqrt(0.5)))
 
 
+def _silu_backward(grad: Array, x: Array) -> Array:
+    sigmoid = lax.logistic(x)
+    return grad * sigmoid * (1 + x * (1 - sigmoid))
+
+
 def _gelu_backward(grad: Array, x: Array, approximate: str) -> Array:
     if approximate == "tanh":
         inner = lax.tanh(_GELU_SCALE * (x + _GELU_CUBIC * x * x * x))
@@ -65,6 +70,7 @@ arithmetic("sigmoid", lax.logistic)
 pointwise("sigmoid_backward", lambda grad, y: grad * jnp.conj((1 - y) * y))
 pointwise("tanh_backward", lambda grad, y: grad * jnp.conj(1 - y * y))
 pointwise("silu", lambda x: rounded(x * lax.logistic(x)))
+pointwise("silu_backward", _silu_backward)
 pointwise("gelu", lambda x, approximate: rounded(gelu(x, approximate)))
 pointwise("gelu_backward", _gelu_backward)
 pointwise("elu", _elu)

@@ -176,17 +176,13 @@ def run(pieces: Callable[..., Iterable[Call]], operands: Sequence[Array], result
 
     For an operand that lies otherwise in memory, pass its transpose, which XLA cancels, and permute the view back.
     """
-    arrays: list[Any] = [*operands, *results]
-    views = [View(index, x.dtype, tuple(x.shape), _row_major(x.shape)) for index, x in enumerate(arrays)]
     call = jax.ffi.ffi_call(CALL, [jax.ShapeDtypeStruct(*each) for each in results])
-    return call(*operands, code=_joined(pieces(*views)))
+    return call(*operands, code=_joined(pieces(*_views_of(*operands, *results))))
 
 
 def in_place(piece: Callable[..., Call], target: Array, *others: Array) -> Array:
     """Return `target` as one call has changed it. `piece` gets a row-major view of each array."""
-    views = [
-        View(index, x.dtype, tuple(x.shape), _row_major(x.shape)) for index, x in enumerate((target, *others, target))
-    ]
+    views = _views_of(target, *others, target)
     return in_place_p.bind(target, *others, code=tuple(_joined([piece(views[-1], *views[1:-1])]).tolist()))
 
 
@@ -198,6 +194,10 @@ def materialized(x: Array) -> Array:
 def unwritten(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Return the result of a call that does nothing. JAX's `empty` would write zeros here."""
     return run(lambda _: [], [], [Spec(shape, dtype)])[0]
+
+
+def _views_of(*buffers: Any) -> list[View]:
+    return [View(index, x.dtype, tuple(x.shape), _row_major(x.shape)) for index, x in enumerate(buffers)]
 
 
 def _joined(pieces: Iterable[Call]) -> np.ndarray:

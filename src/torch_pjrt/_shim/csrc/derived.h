@@ -17,6 +17,13 @@ struct Derivation {
   std::vector<int> replaced;  // the written operands of whose storages nothing is left
 };
 
+// A CPU tensor that lies in `mirror` as `tensor` does in its storage.
+inline at::Tensor mirror_view(c10::Storage mirror, const at::Tensor& tensor, int64_t offset) {
+  auto view = at::detail::make_tensor<c10::TensorImpl>(std::move(mirror), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), offset);
+  return view;
+}
+
 // Runs the op on the mirrors of its operands, if each has one.
 class MirroredCall {
   c10::SmallVector<std::pair<const Block*, c10::Storage>, 4> storages_;
@@ -38,9 +45,7 @@ class MirroredCall {
     const auto& tensor = value.toTensor();
     TORCH_CHECK(!tensor.is_neg());
     const auto location = locate(tensor);
-    auto view = at::detail::make_tensor<c10::TensorImpl>(storage_of(location.block), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
-    view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), location.offset);
-    return view;
+    return mirror_view(storage_of(location.block), tensor, location.offset);
   }
 
  public:

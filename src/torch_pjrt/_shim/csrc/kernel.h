@@ -149,31 +149,29 @@ inline bool has_good_indices(const Route& route, c10::ArrayRef<c10::IValue> argu
   });
 }
 
-inline void serve(const Route& route, const c10::OperatorHandle& op, c10::Stack& stack) {
-  const auto& schema = op.schema();
-  const auto arguments = torch::jit::last(stack, schema.arguments().size());
-  c10::SmallVector<c10::IValue, 4> returned;
-  {
-    py::gil_scoped_acquire gil;
-    Signature call(route, arguments, has_good_indices(route, arguments));
-    const py::bytes key(call.key.data(), call.key.size());
-    const bool is_intercepted = route.id == this_thread.intercepted;
-    auto answer = py::reinterpret_borrow<py::object>(is_intercepted ? nullptr : PyDict_GetItem(python.plans.ptr(), key.ptr()));
-    if (!answer) {
-      answer = Signals::held_during([&] {
-        const PlainDispatch plain;
-        return python.resolve(route.id, key, to_python(arguments, schema.arguments()));
-      });
-    }
-    if (PyList_Check(answer.ptr())) {  // Python did the work itself, and these are the results
-      c10::Stack results;
-      push(results, answer, schema.returns());
-      returned.append(results.begin(), results.end());
-    } else {
-      returned = record(&op, NativePlan::of(answer), call, arguments);
-    }
+// Hold the GIL.
+inline c10::SmallVector<c10::IValue, 4> results_of(const Route& route, const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  Signature call(route, arguments, has_good_indices(route, arguments));
+  const py::bytes key(call.key.data(), call.key.size());
+  const bool is_intercepted = route.id == this_thread.intercepted;
+  auto answer = py::reinterpret_borrow<py::object>(is_intercepted ? nullptr : PyDict_GetItem(python.plans.ptr(), key.ptr()));
+  if (!answer) {
+    answer = Signals::held_during([&] {
+      const PlainDispatch plain;
+      return python.resolve(route.id, key, to_python(arguments, op.schema().arguments()));
+    });
   }
-  torch::jit::drop(stack, arguments.size());
+  if (!PyList_Check(answer.ptr())) return record(&op, NativePlan::of(answer), call, arguments);
+  c10::Stack results;  // Python did the work itself
+  push(results, answer, op.schema().returns());
+  return {results.begin(), results.end()};
+}
+
+inline void serve(const Route& route, const c10::OperatorHandle& op, c10::Stack& stack) {
+  const auto count = op.schema().arguments().size();
+  const py::gil_scoped_acquire gil;
+  auto returned = results_of(route, op, torch::jit::last(stack, count));
+  torch::jit::drop(stack, count);
   for (auto& value : returned) stack.push_back(std::move(value));
 }
 
@@ -189,6 +187,38 @@ class Kernel final : public c10::OperatorKernel {
  private:
   Route route_;
 };
+
+// For the commonest signatures. To put a Python tensor on a stack takes the GIL, so this does it under its own hold.
+template <class... Arguments>
+class UnboxedKernel {
+ public:
+  UnboxedKernel(Route route, c10::OperatorHandle op) : route_(route), op_(op) {}
+
+  static bool fits(const c10::FunctionSchema& schema) {
+    const auto is = [](const c10::Argument& given, const c10::TypePtr& type) { return !given.alias_info() && *given.type() == *type; };
+    auto argument = schema.arguments().begin();
+    return schema.returns().size() == 1 && is(schema.returns()[0], c10::TensorType::get()) &&
+           schema.arguments().size() == sizeof...(Arguments) && (is(*argument++, c10::getTypePtrCopy<Arguments>()) && ...);
+  }
+
+  Tensor operator()(const Arguments&... given) const {
+    require_started();
+    const py::gil_scoped_acquire gil;
+    const c10::IValue arguments[] = {given...};
+    return std::move(results_of(route_, op_, arguments)[0]).toTensor();
+  }
+
+ private:
+  Route route_;
+  c10::OperatorHandle op_;
+};
+
+template <class First, class... Others>
+torch::CppFunction kernel_for(Route route, const c10::OperatorHandle& op) {
+  if (First::fits(op.schema())) return torch::CppFunction(First(route, op));
+  if constexpr (sizeof...(Others)) return kernel_for<Others...>(route, op);
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(route));
+}
 
 // ATen ops that have no lowering are too many to register, so each is asked about at its first call.
 inline std::optional<Route> late_route(const c10::FunctionSchema& schema) {
@@ -221,7 +251,10 @@ inline void fallback(const c10::OperatorHandle& op, c10::Stack* stack) {
 
 inline void add_kernel(const std::string& ns, const std::string& name, Route route) {
   auto* library = new torch::Library(torch::Library::IMPL, ns, c10::DispatchKey::XLA, __FILE__, __LINE__);
-  library->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(route)));
+  const auto op = c10::Dispatcher::singleton().findSchema(torch::jit::parseName(ns + "::" + name)).value();
+  using at::Scalar;
+  library->impl(name.c_str(), kernel_for<UnboxedKernel<Tensor>, UnboxedKernel<Tensor, Tensor>, UnboxedKernel<Tensor, Scalar>,
+                                         UnboxedKernel<Tensor, Tensor, Scalar>>(route, op));
 }
 
 }  // namespace torch_pjrt

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "kernel.h"
+#include "linear.h"
 #include "pinned.h"
 
 namespace torch_pjrt {
@@ -145,6 +146,14 @@ static void bind_contents(py::module_& m) {
     const auto* contents = contents_of(block_of(storage));
     if (!contents || !contents->mirror) return py::none();
     return py::bytearray(static_cast<const char*>(contents->mirror.data()), contents->mirror.nbytes());
+  });
+  m.def("mirrored_item", [](py::handle object) -> py::object {
+    const auto tensor = to_tensor(object);
+    const auto location = locate(tensor);
+    const auto* contents = contents_of(*location.block);
+    if (!contents || !contents->mirror || tensor.numel() != 1 || tensor.is_conj() || tensor.is_neg()) return py::none();
+    const Alone alone;
+    return torch::jit::toPyObject(mirror_view(contents->mirror, tensor, location.offset).item());
   });
   m.def("forget_contents", [] { Contents::current_epoch++; });
   m.def("trust_indices", [](bool trusts) { return std::exchange(this_thread.trusts_indices, trusts); });
