@@ -14,7 +14,7 @@ from torch_pjrt._device import module as _module
 from torch_pjrt._device.accelerator import use_as_accelerator
 from torch_pjrt._distributed import registration as _distributed_registration
 from torch_pjrt._kernels import opcheck as _opcheck
-from torch_pjrt._runtime import settings as _settings  # noqa: F401 (a bad variable fails the import)
+from torch_pjrt._runtime import settings as _settings
 from torch_pjrt._runtime.metrics import metrics, reset_metrics
 
 if _typing.TYPE_CHECKING:
@@ -64,6 +64,8 @@ _compile_registration.install()
 _distributed_registration.install()
 _libraries.install()
 _opcheck.install()
+if _settings.autoloads:
+    use_as_accelerator()
 
 
 def device(index: int | None = None) -> _torch.device:

@@ -104,6 +104,21 @@ def test_a_failure_ends_the_profile_and_jaxs_profiler_is_left_running(x, tmp_pat
     del picked
 
 
+def test_a_profile_of_memory_has_each_ops_allocations(tmp_path):
+    x = torch.ones(64, 64).to("xla")
+    with torch.profiler.profile(profile_memory=True) as profile:
+        kept = x.exp()
+        x.sum(0)
+    rows = {row.key: row.self_device_memory_usage for row in profile.key_averages()}
+    assert (rows["aten::exp"], rows["aten::sum"], rows["[memory]"]) == (kept.nbytes, 256, -256)
+    assert "Self XLA Mem" in profile.key_averages().table()
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    changes = [e["args"] for e in events if e.get("name") == "[memory]" and e["args"]["Device Type"] == 9]
+    assert [each["Bytes"] for each in changes] == [kept.nbytes, 256, -256]
+    assert changes[-1]["Total Allocated"] == torch.xla.memory_allocated()
+
+
 def test_a_tpus_ops_get_their_program_from_the_line_above():
     def line(name, *events):
         fields = ("name", "start_ns", "end_ns", "stats")
@@ -134,6 +149,8 @@ def test_the_accelerator_is_opt_in_and_yields_to_another():
         accelerator.synchronize()
         assert device.type == "xla" and torch.get_device_module() is torch.xla and "jax" not in sys.modules
 
+        assert torch.device(1) == torch.ones(1).to(1).device == torch.ones(1, device=1).device == torch.device("xla:1")
+        assert torch.compile(lambda x: x.to(2) + 1, fullgraph=True)(torch.ones(1).to(0)).device.index == 2
         with accelerator.device_index(2):
             assert torch.ones(1, device=device).device.index == accelerator.current_device_index() == 2
         assert (accelerator.device_count(), accelerator.current_device_index()) == (4, 0)

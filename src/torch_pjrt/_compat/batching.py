@@ -26,8 +26,8 @@ _sized_for: ContextVar[torch.device | None] = ContextVar("sized_for", default=No
 def _memory(original: Original) -> tuple[Any, ...]:
     if (device := _sized_for.get()) is None:
         return original()
-    free, total = xla.mem_get_info(device)
-    return device, total, total - free, total - free
+    used = xla.memory_allocated(device)  # free memory varies from run to run, and the cache's shape would with it
+    return device, xla.get_device_properties(device).total_memory, used, used
 
 
 def _resolve(original: Original, config: Any, cb_config: Any, workload_hints: Any, device: Any = None) -> Any:

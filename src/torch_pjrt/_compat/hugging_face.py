@@ -1,4 +1,4 @@
-"""Trainer and Accelerate on the device that `ACCELERATE_TORCH_DEVICE` names."""
+"""Trainer and Accelerate on the device that `ACCELERATE_TORCH_DEVICE` names, or else on `torch.accelerator`'s."""
 
 import os
 from collections.abc import Callable
@@ -17,7 +17,8 @@ is_default = False  # whether the device is used with no variable set
 
 
 def _is_chosen() -> bool:
-    return os.environ.get("ACCELERATE_TORCH_DEVICE", "xla" if is_default else "").partition(":")[0] == "xla"
+    default = "xla" if is_default else str(torch.accelerator.current_accelerator())
+    return os.environ.get("ACCELERATE_TORCH_DEVICE", default).partition(":")[0] == "xla"
 
 
 def allow_hub_kernels(hub_kernels: ModuleType) -> None:

@@ -30,6 +30,7 @@ from torch_pjrt._runtime import settings
 from torch_pjrt._shim import native
 
 MOST_CAPTURES = 64  # for one graph with dynamic shapes
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
 aten = torch.ops.aten
 Runner = Callable[[list[Any]], list[Any]]
 
@@ -90,14 +91,16 @@ def _keep_recomputation_apart(graph: GraphModule) -> None:
 
 class _GraphRunner:
     def __init__(self, graph: GraphModule) -> None:
-        for node in graph.graph.nodes:
+        graphs = [each for each in graph.modules() if isinstance(each, GraphModule)]  # with its branches and bodies
+        for node in (node for each in graphs for node in each.graph.nodes):
             # The real strides can differ from the traced ones, and then a view may not exist.
             if node.target in (aten.view.default, aten._unsafe_view.default):
                 node.target = aten.reshape.default
         self.written = mutations.in_place(graph.graph)
-        graph.recompile()
+        for each in graphs:
+            each.recompile()
         self.graph = graph
-        self.is_capturable = all(map(_is_capturable, graph.graph.nodes))
+        self.is_capturable = all(_is_capturable(node) for each in graphs for node in each.graph.nodes)
         inputs = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
         self.is_static = all(isinstance(x, torch.Tensor) and all(type(n) is int for n in x.shape) for x in inputs)
         self.proof = IndexProof(graph.graph, self.written) if self.is_capturable and self.is_static else None
@@ -175,7 +178,7 @@ def _is_capturable(node: torch.fx.Node) -> bool:
         return False
     if isinstance(node.target, internals.OpOverload):
         return node.target.namespace in ("aten", "prims", "pjrt") and not mutations.is_other_write(node)
-    return not isinstance(node.target, internals.HigherOrderOperator)
+    return not isinstance(node.target, internals.HigherOrderOperator) or node.target.name() in _CONTROL_FLOW
 
 
 def _storages_and_makers(

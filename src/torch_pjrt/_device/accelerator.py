@@ -9,6 +9,7 @@ import torch
 from torch_pjrt._device import module
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._private import patches
+from torch_pjrt._shim import native
 
 
 def use_as_accelerator() -> bool:
@@ -19,6 +20,8 @@ def use_as_accelerator() -> bool:
     patches.apply("torch._C:_get_accelerator", _in_place_of(_device))
     for name, function in _FUNCTIONS.items():
         patches.apply(f"torch._C:_accelerator_{name}", _in_place_of(function))
+    if not native.become_accelerator():
+        patches.warn_missing("getAccelerator, by which a bare index means the device")
     torch.accelerator.Graph = module.XLAGraph
     torch.get_device_module.cache_clear()
     torch.Stream, torch.Event = _on_xla_by_default(torch.Stream), _on_xla_by_default(torch.Event)  # type: ignore[misc]
@@ -44,11 +47,6 @@ def _exchange_device(index: int) -> int:
     return previous
 
 
-def _memory_stats(index: int) -> dict[str, Any]:
-    current, peak = module.memory_allocated(index), module.max_memory_allocated(index)
-    return {"allocated_bytes": {"all": {"current": current, "peak": peak}}}
-
-
 def _refuse(name: str, *_: Any) -> NoReturn:
     raise NotImplementedError(f"The xla device has no torch.accelerator.{name}.")
 
@@ -64,10 +62,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "synchronizeDevice": lambda index: module.synchronize(index if module.is_initialized() else None),
     "isAllocatorInitialized": module.is_initialized,
     "emptyCache": module.empty_cache,
-    "getDeviceStats": _memory_stats,
+    "getDeviceStats": module.memory_stats,
     "getMemoryInfo": module.mem_get_info,
     "resetPeakStats": module.reset_peak_memory_stats,
-    "resetAccumulatedStats": module._index,  # it checks the index: no statistic accumulates
+    "resetAccumulatedStats": module.reset_accumulated_memory_stats,
     "getDeviceCapability": functools.partial(_refuse, "get_device_capability"),
 }
 

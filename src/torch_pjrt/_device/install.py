@@ -11,6 +11,7 @@ from collections.abc import Callable
 from torch_pjrt._device import guards, module, profiler, saving, serialization, sparse, streams, tensor_patches
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._private import internals
+from torch_pjrt._runtime import usage
 from torch_pjrt._shim import native
 
 _starting = native.Lock()
@@ -18,6 +19,7 @@ _starting = native.Lock()
 
 def install() -> None:
     native.on_first_use(hidden_from_dynamo(start))
+    native.on_shortage(hidden_from_dynamo(usage.note_shortage))
     internals.register_device_module("xla", module)
     serialization.register()
     saving.install()
@@ -33,6 +35,7 @@ def start() -> None:
             return
         from torch_pjrt._device import autograd, dispatch, marks, optimizer_steps, precision
         from torch_pjrt._device.attention import dense, flex, fused, jagged
+        from torch_pjrt._device.control import ops as control_flow
         from torch_pjrt._device.ops import packed_weights, recurrent
         from torch_pjrt._runtime import client
 
@@ -48,11 +51,12 @@ def start() -> None:
         packed_weights.connect()
         for attention in (fused, dense, jagged, flex):
             attention.connect()
+        control_flow.connect()
         optimizer_steps.connect()
         if client.platform().is_host:
             precision.connect()
         native.connect_marks(marks.Mark)
-        native.open(count, client.total_memory())
+        native.open(count, client.total_memory(), module._local_rank() or 0)
         autograd.connect()
         atexit.register(_shut_down, native.fail_at_exit)
         if multiprocessing.parent_process() is not None:  # a forked worker skips those functions

@@ -2,12 +2,24 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._device.graphs import XLAGraph, graph, is_current_stream_capturing
+from torch_pjrt._device.memory import (
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    memory_summary,
+    reset_accumulated_memory_stats,
+    reset_peak_memory_stats,
+)
 from torch_pjrt._device.streams import Device as _Device
 from torch_pjrt._device.streams import Event, Stream, StreamContext, current_stream, default_stream, set_stream, stream
 from torch_pjrt._device.streams import after_start as _after_start
@@ -27,18 +39,25 @@ __all__ = [
     "device_count",
     "empty_cache",
     "get_device_name",
+    "get_device_properties",
     "get_rng_state",
     "get_rng_state_all",
     "graph",
     "initial_seed",
     "is_available",
+    "is_bf16_supported",
     "is_current_stream_capturing",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",
+    "max_memory_reserved",
     "mem_get_info",
     "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "memory_summary",
+    "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",
     "set_device",
     "set_rng_state",
@@ -81,17 +100,16 @@ def current_device() -> int:
 
 
 def set_device(device: _Device) -> None:
-    if not _is_local_rank(device):
+    rank = _local_rank()
+    if native.device_count() or rank is None or str(device) not in (str(rank), f"xla:{rank}"):
         native.set_device(_index(device))
-    elif native.device_count():
-        native.set_device(_index(device if native.device_count() > 1 else 0))  # a rank may see its own device only
     else:  # scripts do this before init_process_group, which has to be what starts the device
         _after_start.append(lambda: set_device(device))
 
 
-def _is_local_rank(device: _Device) -> bool:
-    rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID")
-    return rank is not None and isinstance(device, int | str | torch.device) and str(device) in (rank, f"xla:{rank}")
+def _local_rank() -> int | None:
+    rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or ""
+    return int(rank) if rank.isdecimal() else None
 
 
 class device:
@@ -108,11 +126,33 @@ class device:
         native.set_device(self.previous)
 
 
-def get_device_name(device: _Device = None) -> str:
+@dataclass(frozen=True)
+class _DeviceProperties:
+    name: str
+    platform: str  # "CPU", "CUDA", "TPU" or another plugin's name
+    total_memory: int  # the bytes that XLA may use
+
+
+def get_device_properties(device: _Device = None) -> _DeviceProperties:
     index = _index(device)
     from torch_pjrt._runtime import client
 
-    return client.devices()[index].device_kind
+    return _DeviceProperties(client.devices()[index].device_kind, client.platform().name, client.device_memory())
+
+
+def get_device_name(device: _Device = None) -> str:
+    return get_device_properties(device).name
+
+
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Return whether bfloat16 works, which it always does, or else whether the hardware multiplies in it."""
+    if including_emulation:
+        return True
+    index = _index(None)
+    from torch_pjrt._runtime import client
+
+    capability = getattr(client.devices()[index], "compute_capability", "8.0")  # only NVIDIA's GPUs have a number
+    return client.platform().has_fast_halves and not capability.startswith(("5.", "6.", "7."))
 
 
 @hidden_from_dynamo
@@ -160,28 +200,6 @@ def get_rng_state_all() -> list[torch.Tensor]:
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
     for index, state in enumerate(new_states):
         set_rng_state(state, index)
-
-
-def memory_allocated(device: _Device = None) -> int:
-    """Return the bytes in live tensors, whether they are computed yet or not."""
-    return native.usage(_index(device))[0]
-
-
-def max_memory_allocated(device: _Device = None) -> int:
-    """Return the peak of `memory_allocated`, with the temporary buffers of a running program added."""
-    return native.usage(_index(device))[1]
-
-
-def mem_get_info(device: _Device = None) -> tuple[int, int]:
-    """Return the bytes that no live tensor takes, and all that the device has."""
-    used = memory_allocated(device)
-    from torch_pjrt._runtime import client
-
-    return max(0, client.device_memory() - used), client.device_memory()
-
-
-def reset_peak_memory_stats(device: _Device = None) -> None:
-    native.set_peak(_index(device), memory_allocated(device))
 
 
 @hidden_from_dynamo

@@ -1,4 +1,4 @@
-"""Adds the device's kernels to `torch.profiler`'s events and traces. A profile with no xla work stays as it was."""
+"""Adds the device's kernels and memory to `torch.profiler`'s events and traces. Other profiles stay as they were."""
 
 import contextlib
 import gzip
@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import wrapt
 from torch.autograd import DeviceType
 from torch.autograd.profiler_util import FunctionEvent
 
@@ -70,9 +71,25 @@ def _name_of(timed: TimedKernel) -> str:
     return _label(timed.origins[0], is_fused=len(timed.origins) > 1)
 
 
+def _is_allocation(event: Any) -> bool:
+    return event.device_type() == DeviceType.XLA
+
+
+class _Allocation(wrapt.ObjectProxy):
+    def device_type(self) -> DeviceType:
+        return DeviceType.PrivateUse1  # torch sums the memory of only a few kinds of device
+
+
+class _WithAllocations(wrapt.ObjectProxy):
+    def events(self) -> list[Any]:
+        return [_Allocation(event) if _is_allocation(event) else event for event in self.__wrapped__.events()]
+
+
 def _with_device_events(original: Callable[..., list[Any]], self: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
     kernels = _kernels_of(self)
-    if not kernels:
+    if self.profile_memory and self.use_device in (None, "xla") and any(map(_is_allocation, result.events())):
+        result = _WithAllocations(result)
+    elif not kernels:
         return original(self, result, *args, **kwargs)
     self.use_device = "xla"
     events, origin_ns = original(self, result, *args, **kwargs), result.trace_start_ns()

@@ -18,7 +18,7 @@ from torch_pjrt._passes import parts
 from torch_pjrt._passes.failures import Damage, damage_from
 from torch_pjrt._passes.replayable import is_replayable
 from torch_pjrt._programs.tracing import EARLIER
-from torch_pjrt._runtime import client, source
+from torch_pjrt._runtime import client, source, usage
 from torch_pjrt._runtime.metrics import count_fallback
 from torch_pjrt._schedule.schedules import Allowed, Parts
 from torch_pjrt._shapes.rules import expressions
@@ -144,7 +144,7 @@ def _after_error(queue: Queue, job: Job, error: Exception) -> list[Job]:
             count_fallback(plan.name, str(error).partition("\n")[0], line)
             native.stop_reading(job.inputs)
             return []
-    failure = Failure(_error_type(error), f"{plan.name} failed, at {source.describe(line)}: {error}", error)
+    failure = _failure(job, error, f"{plan.name} failed, at {source.describe(line)}: {error}")
     queue.fail(failure, job.cut.start + job.places[0])
     for output, value in zip(graph.outputs, job.outputs):
         index = ~sources[plan.written[output]] if output < len(plan.written) else None
@@ -167,7 +167,7 @@ def _lose(queue: Queue, job: Job, error: Exception, values: Iterable[Value]) -> 
         f"The program that ends at {source.describe(job.line(-1))} failed while it ran, and the tensors that "
         f"it was updating in place are lost: {error}"
     )
-    failure = queue.failure or Failure(_error_type(error), message, error)
+    failure = queue.failure or _failure(job, error, message)
     queue.fail(failure, job.cut.start + job.places[0])
     for value in values:
         poison(value, failure)
@@ -205,5 +205,7 @@ def _is_refusal(error: BaseException) -> bool:
     return isinstance(error, Unsupported | NotImplementedError)
 
 
-def _error_type(error: Exception) -> type[Exception]:
-    return torch.OutOfMemoryError if _is_out_of_memory(error) else RuntimeError
+def _failure(job: Job, error: Exception, message: str) -> Failure:
+    if _is_out_of_memory(error):
+        return Failure(torch.OutOfMemoryError, message + usage.note_shortage(job.cut.device), error)
+    return Failure(RuntimeError, message, error)

@@ -43,10 +43,20 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Array]:
     primitive, params = equation.primitive, equation.params
     if primitive.name == "jit":
         return _jitted(params["jaxpr"], params["name"])(*operands)
+    if primitive.name in ("while", "scan", "cond"):
+        equation = equation.replace(params={name: _with_bodies_rewritten(each) for name, each in params.items()})
     results = bind(equation, operands)
     if primitive is lax.convert_element_type_p and results.dtype.itemsize < 4:  # or XLA may skip the rounding
         return [sealed(results)]
     return results if primitive.multiple_results else [results]
+
+
+def _with_bodies_rewritten(parameter: Any) -> Any:
+    if type(parameter) is tuple:
+        return tuple(map(_with_bodies_rewritten, parameter))
+    if isinstance(parameter, ClosedJaxpr):
+        return jax.make_jaxpr(functools.partial(_evaluate, parameter))(*parameter.in_avals)
+    return parameter
 
 
 @replaceable

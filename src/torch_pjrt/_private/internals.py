@@ -13,6 +13,7 @@ PATHS = {
     "jax_profiler": "jax._src.lib._profiler",  # the public functions can only write a trace to the disk
     "xla_bridge": "jax._src.xla_bridge",
     "are_functorch_transforms_active": "torch._C._are_functorch_transforms_active",
+    "current_autograd_node": "torch._C._current_autograd_node",
     "DeviceType": "torch._C._autograd.DeviceType",
     "conv_determine_backend_memory_format": "torch._C._conv_determine_backend_memory_format",
     "DisableAutocast": "torch._C._DisableAutocast",
@@ -56,6 +57,7 @@ PATHS = {
     "reset_code_caches": "torch._dynamo.reset_code_caches",
     "HigherOrderOperator": "torch._ops.HigherOrderOperator",
     "OpOverload": "torch._ops.OpOverload",
+    "OpPacket": "torch._ops.OpOverloadPacket",
     "register_device_module": "torch._register_device_module",
     "fake_tensor": "torch._subclasses.fake_tensor",
     "FunctionalTensor": "torch._subclasses.functional_tensor.FunctionalTensor",

@@ -30,6 +30,7 @@ TARGETS = """
     torch._C:_get_accelerator
     torch._C:_set_float32_matmul_precision
     torch._C:_set_fp32_precision_setter
+    torch._higher_order_ops.associative_scan:associative_scan
     torch._subclasses.fake_tensor:_is_indexed_device_type
     torch._subclasses.fake_tensor:FakeTensor.__new__
     torch._utils:_get_restore_location
@@ -101,7 +102,7 @@ def change(target: str, edit: Callable[[Any, str], None]) -> None:
             edit_in(module)
 
 
-def rename_literal(target: str, old: str, new: str) -> None:
+def rename_literal(target: str, old: Any, new: Any) -> None:
     """Change a device's name in the target's code."""
 
     def edit(owner: Any, name: str) -> None:
@@ -111,15 +112,17 @@ def rename_literal(target: str, old: str, new: str) -> None:
     change(target, edit)
 
 
-def with_literal(function: Any, old: str, new: str) -> CodeType:
-    """Return the function's code with one string changed, also inside a tuple.
+def with_literal(function: Any, old: Any, new: Any) -> CodeType:
+    """Return the function's code with one constant changed, also inside a tuple or an inner function.
 
     Nothing else serves for a device's name in the middle of a long function that has no hook. A wrapper would have to
     repeat the rest of that function for each release of torch, with its hooks, gradients and subclasses.
     """
 
     def renamed(constant: Any) -> Any:
-        return tuple(map(renamed, constant)) if type(constant) is tuple else new if constant == old else constant
+        if isinstance(constant, CodeType):
+            return constant.replace(co_consts=renamed(constant.co_consts))
+        return new if constant == old else tuple(map(renamed, constant)) if type(constant) is tuple else constant
 
     code = function.__code__
     if renamed(code.co_consts) == code.co_consts:
@@ -147,4 +150,21 @@ def warn_missing(target: str) -> None:
 
 def after_import(name: str, patch: Callable[[ModuleType], None]) -> None:
     """Call `patch` with the module once it is imported, as importing it here would slow those who never use it."""
-    wrapt.register_post_import_hook(patch, name)
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if getattr(spec, "_initializing", False):  # its `import torch` is what loads this package
+        _when_initialized(spec, functools.partial(after_import, name, patch))
+    else:
+        wrapt.register_post_import_hook(patch, name)
+
+
+def _when_initialized(spec: Any, callback: Callable[[], None]) -> None:
+    """It is too late to wrap a module's loader once its code runs. But importlib clears this flag when that ends."""
+
+    class Watched(type(spec)):  # type: ignore[misc]
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, value)
+            if name == "_initializing" and not value:
+                self.__class__ = Watched.__base__
+                callback()
+
+    spec.__class__ = Watched

@@ -1,7 +1,7 @@
 """Runs torch code on a private tape, and turns what it recorded into a lowering."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch_pjrt._lowering.context import Context
 from torch_pjrt._programs import strided
 from torch_pjrt._programs.tracing import Cell, Tracing
 from torch_pjrt._record import recorder
+from torch_pjrt._runtime import client
 from torch_pjrt._runtime.source import Line
 from torch_pjrt._shim import native
 
@@ -61,6 +62,17 @@ class Segment:
         if any(each is not None for each in self.constants) or not all(p.is_portable for p in self.graph.plans):
             return None
         return digest_of((self.graph.digest, self._numbers_for((0, 0)), self.parameters, self.results))
+
+    def key(self) -> Hashable:
+        """Return what is equal, in this process, for segments that differ only in their numbers."""
+        constants = tuple(
+            None if each is None else (each.shape, client.to_host(each).tobytes()) for each in self.constants
+        )
+        return self.graph.nodes, constants, *self.parameters, None, *self.results
+
+    def patterns(self) -> Hashable:
+        """Return what is equal for segments that differ only in their sizes, numbers and constants."""
+        return tuple(plan.sized.pattern for plan in self.graph.plans)
 
     def __call__(self, op: Context, arrays: Sequence[Array]) -> list[Array | None]:
         inputs = [Cell(constant, origin=index) for index, constant in enumerate(self.constants)]

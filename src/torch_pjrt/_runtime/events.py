@@ -10,7 +10,7 @@ from torch_pjrt._runtime import source
 class Event:
     """One thing that cost time.
 
-    `kind` is "cut", "compile", "recompile", "pad", "unpadded", "replay", "fallback" or "schedule".
+    `kind` is "cut", "compile", "recompile", "pad", "unpadded", "replay", "fallback", "unrolled" or "schedule".
     """
 
     kind: str

@@ -71,6 +71,18 @@ def has_room(needs: Needs, devices: list[Any]) -> bool:
     return True
 
 
+@replaceable
+def free_bytes(device: Any) -> int:
+    report = _report_of(device)
+    return report.get("bytes_limit", 1 << 62) - report.get("bytes_in_use", 0)
+
+
+def pool_bytes(device: Any) -> int:
+    """Return what the plugin has taken from the hardware, for arrays in use and for later ones."""
+    report = _report_of(device)
+    return max(report.get("pool_bytes", 0), report.get("bytes_in_use", 0) + report.get("bytes_reserved", 0))
+
+
 def _report_of(device: Any) -> dict[str, int]:
     return device.memory_stats() or {}
 

@@ -3,10 +3,11 @@
 import os
 from pathlib import Path
 
+from _torch_pjrt_autoload import OFF as _OFF
 from torch_pjrt._folders import user_cache
 
 _MODES = ("auto", "compile", "eager")
-_ON, _OFF = ("on", "1", "true", "yes"), ("off", "0", "false", "no", "none")
+_ON = ("on", "1", "true", "yes")
 
 
 def _word(variable: str, default: str) -> str:
@@ -28,6 +29,7 @@ def _folder(variable: str, default: str) -> Path | None:
     return user_cache() / default if word in _ON else Path(os.environ[variable]).expanduser().absolute()
 
 
+autoloads = _choice("TORCH_PJRT_AUTOLOAD", _OFF + _ON) in _ON
 mode = _choice("TORCH_PJRT_MODE", _MODES)
 malloc = "on" if _choice("TORCH_PJRT_MALLOC", _ON + _OFF) in _ON else "off"
 calls_libraries = _choice("TORCH_PJRT_LIBRARY_KERNELS", _ON + _OFF) in _ON

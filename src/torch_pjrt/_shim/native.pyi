@@ -67,9 +67,12 @@ class Route:
 MOST_MIRRORED: int  # elements of a storage that the host keeps a copy of
 
 def on_first_use(callback: Callable[[], None]) -> None: ...
-def open(device_count: int, capacity: int) -> None: ...
+def open(device_count: int, capacity: int, local_rank: int) -> None: ...
 def device_count() -> int:
     """Zero before the device's first use."""
+
+def become_accelerator() -> bool:
+    """Have a bare index mean this device. Return whether that could be done. See csrc/accelerator.h."""
 
 def forked() -> bool: ...
 def checked_index(index: int) -> int:
@@ -134,6 +137,16 @@ def usage(index: int) -> tuple[int, int]:
     """The bytes in live storages now, and at most."""
 
 def set_peak(index: int, peak: int) -> None: ...
+def statistics(index: int) -> list[tuple[int, int, int]]:
+    """For the bytes and for the count of storages: now, at most, and all that were ever allocated."""
+
+def reset_peaks(index: int) -> None: ...
+def large_storages(index: int) -> list[tuple[int, tuple[CodeType, int] | None]]:
+    """The bytes of each, and the line that made it."""
+
+def on_shortage(describe: Callable[[int], str]) -> None:
+    """`describe(device)` gives the end of the allocator's error."""
+
 def native_plan(plan: object, is_mirrored: bool, rule: int, sources: Sequence[int], size: int) -> object: ...
 def connect(
     plans: dict[bytes, object],  # native plans, by their calls' keys

@@ -35,7 +35,7 @@ from torch_pjrt._platforms.cpu import (
     threefry,
 )
 from torch_pjrt._runtime.forms import portable
-from torch_pjrt._runtime.memory import has_room, is_short_of_mappings, unwritten
+from torch_pjrt._runtime.memory import free_bytes, has_room, is_short_of_mappings, unwritten
 from torch_pjrt._shapes.rules import shortcuts
 
 
@@ -110,5 +110,6 @@ FORMS: dict[Any, Any] = {
     under_any_options.bind: _bind_under_any_options,
     unwritten: library.unwritten,
     has_room: memory.has_room,
+    free_bytes: lambda _: memory.free_on_host(),
     is_short_of_mappings: memory.is_short_of_mappings,
 }

@@ -23,10 +23,10 @@ def has_room(needs: Needs, devices: list[Any]) -> bool:
         np.empty(nbytes, np.uint8)  # finds the process's own limits. Its pages are never touched.
     except MemoryError:
         return False
-    if nbytes <= _free_on_host():
+    if nbytes <= free_on_host():
         return True
     allocator.release_freed_memory()
-    return nbytes <= _free_on_host()
+    return nbytes <= free_on_host()
 
 
 def is_short_of_mappings() -> bool:
@@ -34,7 +34,7 @@ def is_short_of_mappings() -> bool:
     return 2 * Path("/proc/self/maps").read_bytes().count(b"\n") > int(Path("/proc/sys/vm/max_map_count").read_text())
 
 
-def _free_on_host() -> int:
+def free_on_host() -> int:
     """Linux grants more than it has, and then kills the process that uses it."""
     free = _figures(Path("/proc/meminfo"))["MemAvailable:"] << 10
     with contextlib.suppress(OSError, ValueError):  # there is no container, or it has no limit

@@ -16,6 +16,10 @@ struct Value;
 
 class Allocator final : public c10::Allocator {
  public:
+  struct Origin {
+    PyObject* code = nullptr;  // never freed; null for the backward pass
+    int instruction = 0;
+  };
   struct Block {
     int64_t id = 0;  // never reused, and greater for a later storage; 0 once the storage has died
     int64_t nbytes = 0;
@@ -23,15 +27,23 @@ class Allocator final : public c10::Allocator {
     Value* value = nullptr;  // as of the last cut
     Tape* writer = nullptr;  // the tape that has a newer value pending
     std::shared_ptr<const Contents> contents;  // what the host knows of its latest value
+    Origin origin;  // the user's line that made it, if it has at least kSmallestTraced bytes
   };
   struct Usage {
-    int64_t current = 0, peak = 0;
+    int64_t current = 0, peak = 0, allocated = 0;
+
+    void add(int64_t amount) { current += amount, allocated += amount, peak = std::max(peak, current); }
   };
+
+  static constexpr int64_t kSmallestTraced = 256 << 10;
+  // See memory.h. Each takes the GIL.
+  static inline Origin (*current_origin)();
+  static inline std::string (*describe_shortage)(c10::DeviceIndex);
 
   // Storages die on any thread and without the GIL, so hold this to use a block whose storage you do not own.
   std::mutex mutex;
   int64_t capacity = 0;
-  std::array<Usage, kMaxDevices> usage;
+  std::array<Usage, kMaxDevices> usage, counts;  // in bytes, and in storages
 
   static Allocator& instance() {
     static auto* allocator = new Allocator;  // tensors may outlive static destructors
@@ -43,8 +55,9 @@ class Allocator final : public c10::Allocator {
   c10::DataPtr allocate_on(c10::DeviceIndex device, size_t nbytes) {
     TORCH_CHECK_WITH(OutOfMemoryError, nbytes <= size_t(std::min(capacity, kSpan - 1)),
                      "xla out of memory: tried to allocate ", nbytes >> 20, " MiB, but there are only ",
-                     capacity >> 20, " MiB in all.");
-    std::lock_guard<std::mutex> lock(mutex);
+                     capacity >> 20, " MiB in all.", describe_shortage(device));
+    const auto origin = int64_t(nbytes) < kSmallestTraced ? Origin() : current_origin();
+    std::unique_lock<std::mutex> lock(mutex);
     if (vacant_.empty()) {
       TORCH_CHECK_WITH(OutOfMemoryError, used_ < kMaxBlocks,
                        "xla out of memory: more than ", kMaxBlocks, " storages are alive.");
@@ -54,9 +67,10 @@ class Allocator final : public c10::Allocator {
     const auto index = vacant_.back();
     vacant_.pop_back();
     at(index) = {int64_t(++allocations_ * kMaxBlocks + index), int64_t(nbytes), device};
-    usage[device].current += nbytes;
-    usage[device].peak = std::max(usage[device].peak, usage[device].current);
+    at(index).origin = origin;
+    usage[device].add(nbytes), counts[device].add(1);
     void* address = address_of(index);
+    report(address, nbytes, device, lock);
     return {address, address, &release, {kXLA, device}};
   }
 
@@ -79,6 +93,14 @@ class Allocator final : public c10::Allocator {
   Block* alive(int64_t id) {
     auto* block = id == 0 ? &no_storage_ : &at(id % kMaxBlocks);
     return block->id == id ? block : nullptr;
+  }
+
+  // Hold the mutex.
+  template <typename Visit>
+  void for_each_alive(Visit visit) {
+    for (uint64_t index = 0; index < used_; index++) {
+      if (at(index).id) visit(at(index));
+    }
   }
 
   // The values of the storages that have died since the last call.
@@ -106,11 +128,21 @@ class Allocator final : public c10::Allocator {
     const auto index = index_of(reinterpret_cast<uint64_t>(address));
     auto& block = self.at(index);
     const auto contents = std::move(block.contents);  // freed after the lock, as that may need the GIL
-    std::lock_guard<std::mutex> lock(self.mutex);
-    self.usage[block.device].current -= block.nbytes;
+    std::unique_lock<std::mutex> lock(self.mutex);
+    const auto nbytes = block.nbytes;
+    const auto device = block.device;
+    self.usage[device].current -= nbytes, self.counts[device].current--;
     if (block.value) self.orphans_.push_back(block.value);
     block = {};
     self.vacant_.push_back(index);
+    self.report(address, -nbytes, device, lock);
+  }
+
+  // Lets the lock go, and tells torch's profiler, if it follows memory.
+  void report(void* address, int64_t change, c10::DeviceIndex device, std::unique_lock<std::mutex>& lock) {
+    const auto total = usage[device].current;
+    lock.unlock();
+    if (change) c10::reportMemoryUsageToProfiler(address, change, total, total, {kXLA, device});
   }
 
   std::array<Block*, kMaxBlocks / kPageBlocks> pages_{};  // so that a block never moves

@@ -19,6 +19,10 @@ inline std::atomic<int> device_count{0};
 inline std::atomic<bool> forked{false};
 inline thread_local c10::DeviceIndex current_device = 0;
 inline py::handle start_callback;
+// A rank that sees only its own device has it as xla:0. Scripts name it by their local rank, so that means it too.
+inline std::atomic<int> local_rank{0};
+
+inline c10::DeviceIndex own_index(c10::DeviceIndex index) { return device_count == 1 && index == local_rank ? 0 : index; }
 
 // A stream is only a name: a thread's work on a device is one queue. An event holds a mark in that queue.
 inline thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
@@ -37,6 +41,7 @@ inline void require_started() {
 
 inline c10::DeviceIndex checked_index(c10::DeviceIndex index) {
   require_started();
+  index = own_index(index);
   TORCH_CHECK(index < device_count, "invalid device ordinal: xla:", int(index),
               " does not exist, torch.xla.device_count() is ", device_count.load());
   return index < 0 ? current_device : index;
@@ -47,7 +52,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Device getDevice() const override { return {kXLA, current_device}; }
   void setDevice(c10::Device device) const override { uncheckedSetDevice(device); }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
-    if (device.has_index()) current_device = device.index();
+    if (device.has_index()) current_device = own_index(device.index());
   }
   c10::Device exchangeDevice(c10::Device device) const override {
     auto previous = getDevice();
@@ -104,7 +109,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
  private:
-  static c10::DeviceIndex index_of(c10::Device device) { return device.has_index() ? device.index() : current_device; }
+  static c10::DeviceIndex index_of(c10::Device device) { return device.has_index() ? own_index(device.index()) : current_device; }
   static c10::Stream stream_on(c10::DeviceIndex index, c10::StreamId id) {
     return c10::Stream(c10::Stream::UNSAFE, {kXLA, index}, id);
   }

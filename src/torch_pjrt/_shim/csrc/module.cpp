@@ -2,7 +2,9 @@
 #define AT_PER_OPERATOR_HEADERS  // much less to parse
 #include <pthread.h>
 
+#include "accelerator.h"
 #include "kernel.h"
+#include "memory.h"
 #include "pinned.h"
 
 namespace torch_pjrt {
@@ -54,11 +56,13 @@ static Block& block_of(int64_t storage) {
 
 static void bind_device(py::module_& m) {
   m.def("on_first_use", [](py::object callback) { start_callback = callback.release(); });
-  m.def("open", [](int count, int64_t capacity) {
+  m.def("open", [](int count, int64_t capacity, int rank) {
+    local_rank = rank;
     Allocator::instance().capacity = capacity;
     device_count = std::min(count, kMaxDevices);
   });
   m.def("device_count", [] { return device_count.load(); });
+  m.def("become_accelerator", &become_accelerator);
   m.def("forked", [] { return forked.load(); });
   m.def("checked_index", [](int index) { return int(checked_index(std::min(index, kMaxDevices))); });
   m.def("fail_at_exit", [] {
@@ -102,15 +106,6 @@ static void bind_storages(py::module_& m) {
   m.def("resize_storage", [](py::handle bytes, size_t nbytes) {
     const auto tensor = to_tensor(bytes);
     resize_storage(tensor.storage(), nbytes, tensor.dtype());
-  });
-  m.def("usage", [](int index) {
-    std::lock_guard<std::mutex> lock(Allocator::instance().mutex);
-    const auto usage = Allocator::instance().usage.at(index);
-    return std::pair(usage.current, usage.peak);
-  });
-  m.def("set_peak", [](int index, int64_t peak) {
-    std::lock_guard<std::mutex> lock(Allocator::instance().mutex);
-    Allocator::instance().usage.at(index).peak = peak;
   });
 }
 
@@ -257,6 +252,7 @@ PYBIND11_MODULE(torch_pjrt_shim, m) {
   bind_device(m);
   bind_generators(m);
   bind_storages(m);
+  bind_memory(m);
   bind_values(m);
   bind_contents(m);
   bind_tapes(m);
