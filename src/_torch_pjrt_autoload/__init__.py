@@ -2,9 +2,9 @@
 
 import os
 
-OFF = ("off", "0", "false", "no", "none")
+_OFF = ("", "off", "0", "false", "no", "none")  # as in torch_pjrt/_runtime/settings.py
 
 
 def load() -> None:
-    if os.environ.get("TORCH_PJRT_AUTOLOAD", "").strip().lower() not in ("", *OFF):
+    if os.environ.get("TORCH_PJRT_AUTOLOAD", "").strip().lower() not in _OFF:
         import torch_pjrt  # noqa: F401 (it reads the variable too, as it may be what is importing torch)

@@ -188,16 +188,17 @@ def test_a_scan_raises_for_its_first_bad_index():
 
 
 def test_each_turn_and_call_draws_anew_and_follows_the_seed():
+    start, x = torch.zeros(40).to("xla"), torch.zeros(50, 2, 40).to("xla")
+
     def draw():
-        x = torch.zeros(50, 2, 40, device="xla")
-        return scan(lambda c, row: (c + 1, torch.stack([torch.rand_like(row[0]) for _ in "ab"])), x[0, 0].clone(), x)[1]
+        return scan(lambda c, row: (c + 1, torch.stack([torch.rand_like(row[0]) for _ in "ab"])), start, x)[1]
 
     torch.manual_seed(1)
     first, second = draw().cpu(), draw().cpu()
     assert len(torch.cat([first, second]).view(200, 40).unique(dim=0)) == 200
     assert first.mean() == pytest.approx(0.5, abs=0.02) and first.std() == pytest.approx(12**-0.5, abs=0.02)
     torch.manual_seed(1)
-    assert torch.equal(draw().cpu(), first)
+    assert torch.equal(draw().cpu(), first) and torch_pjrt.metrics().compiles == 1
 
 
 @pytest.mark.slow

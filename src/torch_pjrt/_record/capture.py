@@ -61,7 +61,7 @@ class Segment:
         """As a lowering's."""
         if any(each is not None for each in self.constants) or not all(p.is_portable for p in self.graph.plans):
             return None
-        return digest_of((self.graph.digest, self._numbers_for((0, 0)), self.parameters, self.results))
+        return digest_of((self.graph.digest, self.numbers_for((0, 0)), self.parameters, self.results))
 
     def key(self) -> Hashable:
         """Return what is equal, in this process, for segments that differ only in their numbers."""
@@ -84,14 +84,14 @@ class Segment:
             tracing.earlier_passed, tracing.guarded_inputs = op.may_write, range(len(inputs))
         outputs = sorted({place.source for place in self.results if place and place.source >= 0})
         kept = Graph.of(self.graph.nodes, self.graph.inputs, outputs)
-        values = tracing.run(kept, inputs, self._numbers_for(op.stream), self.lines.__getitem__)
+        values = tracing.run(kept, inputs, self.numbers_for(op.stream), self.lines.__getitem__)
         op.checks += [check.within(name) for _, name, check in tracing.checks]
         op.codes += tracing.codes
         return [
             None if p is None else strided.read(p.view, tracing.final(values[p.source]), p.offset) for p in self.results
         ]
 
-    def _numbers_for(self, stream: tuple[Any, ...] | None) -> list[Any]:
+    def numbers_for(self, stream: tuple[Any, ...] | None) -> list[Any]:
         numbers, drawn = list(self.numbers), 0
         for step in self.graph.statements():
             if step.plan.draws and stream is not None:

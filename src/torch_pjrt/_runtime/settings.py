@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
-from _torch_pjrt_autoload import OFF as _OFF
 from torch_pjrt._folders import user_cache
 
 _MODES = ("auto", "compile", "eager")
-_ON = ("on", "1", "true", "yes")
+_ON, _OFF = ("on", "1", "true", "yes"), ("off", "0", "false", "no", "none")
 
 
 def _word(variable: str, default: str) -> str:

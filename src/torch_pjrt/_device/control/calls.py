@@ -174,6 +174,7 @@ def _captured(graph: fx.GraphModule, own: Sequence[Tensor], shared: Sequence[Any
     written = {i - len(own) for i, place in enumerate(segment.results[count:]) if place and place.source >= 0}
     if min(written, default=0) < 0:
         raise NeedsHost("its body writes to its own argument")
+    segment.numbers = segment.numbers_for((0, 0))  # or the generator's state would pass for a number that changes
     segment.results = [*filter(None, segment.results[:count]), *segment.results[count + len(own) :]]
     return Body(segment, [None if x is None else torch.empty_like(x, device="meta") for x in results[:count]], written)
 
