@@ -54,7 +54,7 @@ def _map(body: Any, sequences: Sequence[Tensor], shared: Sequence[Any]) -> Any:
     return _scan(body, [], sequences, shared, "map")
 
 
-def _while_loop(test: Any, body: Any, carry: Sequence[Any], shared: Sequence[Any], **_options: Any) -> Any:
+def _while_loop(test: Any, body: Any, carry: Sequence[Any], shared: Sequence[Any]) -> Any:
     call, last = _loop_call(test, body, _uploaded(carry, shared), shared)
     return tuple(map(_beside, call.record(_lower_loop, (), last), carry))
 
@@ -63,7 +63,7 @@ def _lower_loop(flow: Flow, arrays: Arrays) -> list[Any]:
     return flow.loop(arrays)
 
 
-def _logged_loop(test: Any, body: Any, carry: Sequence[Any], shared: Sequence[Any], **_options: Any) -> Any:
+def _logged_loop(test: Any, body: Any, carry: Sequence[Any], shared: Sequence[Any]) -> Any:
     """Return the carry after each turn, stacked. As in torch, a loop with no turn gives the first carry."""
     now, stretches = _uploaded(carry, shared), list[list[Tensor]]()
     call, _ = _loop_call(test, body, now, shared)
@@ -122,8 +122,8 @@ def _with_undefined(like: Sequence[Tensor | None], results: Sequence[Tensor]) ->
 def _register(op: Any, serve: Callable[..., Any]) -> None:
     @hidden_from_dynamo
     def kernel(*arguments: Any, **options: Any) -> Any:
-        try:
-            return serve(*map(graphs.with_indices_on_device, arguments), **options)
+        try:  # the options say what a body writes, which its capture shows
+            return serve(*map(graphs.with_indices_on_device, arguments))
         except NeedsHost as reason:
             events.report("unrolled", f"Python runs this {op.name()}, as {reason}")
         return op.py_kernels[_Key.CompositeExplicitAutograd](*arguments, **options)
@@ -169,9 +169,9 @@ def connect() -> None:
     for module, kernels in _KERNELS.items():
         patches.after_import(f"torch._higher_order_ops.{module}", functools.partial(_register_ops, kernels))
     patches.after_import("torch._higher_order_ops.associative_scan", _register_associative_scan)
-    patches.rename_literal(
-        "torch._higher_order_ops.associative_scan:associative_scan", ("cuda", "xpu"), ("cuda", "xpu", "xla")
-    )
+    if torch.__version__ < (2, 14):  # it has a list of the devices that may use its default mode
+        target = "torch._higher_order_ops.associative_scan:associative_scan"
+        patches.rename_literal(target, ("cuda", "xpu"), ("cuda", "xpu", "xla"))
 
 
 _KERNELS: dict[str, dict[str, Callable[..., Any]]] = {
