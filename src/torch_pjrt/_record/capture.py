@@ -1,7 +1,7 @@
 """Runs torch code on a private tape, and turns what it recorded into a lowering."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch_pjrt._lowering.context import Context
 from torch_pjrt._programs import strided
 from torch_pjrt._programs.tracing import Cell, Tracing
 from torch_pjrt._record import recorder
+from torch_pjrt._runtime import client
 from torch_pjrt._runtime.source import Line
 from torch_pjrt._shim import native
 
@@ -60,7 +61,18 @@ class Segment:
         """As a lowering's."""
         if any(each is not None for each in self.constants) or not all(p.is_portable for p in self.graph.plans):
             return None
-        return digest_of((self.graph.digest, self._numbers_for((0, 0)), self.parameters, self.results))
+        return digest_of((self.graph.digest, self.numbers_for((0, 0)), self.parameters, self.results))
+
+    def key(self) -> Hashable:
+        """Return what is equal, in this process, for segments that differ only in their numbers."""
+        constants = tuple(
+            None if each is None else (each.shape, client.to_host(each).tobytes()) for each in self.constants
+        )
+        return self.graph.nodes, constants, *self.parameters, None, *self.results
+
+    def patterns(self) -> Hashable:
+        """Return what is equal for segments that differ only in their sizes, numbers and constants."""
+        return tuple(plan.sized.pattern for plan in self.graph.plans)
 
     def __call__(self, op: Context, arrays: Sequence[Array]) -> list[Array | None]:
         inputs = [Cell(constant, origin=index) for index, constant in enumerate(self.constants)]
@@ -72,14 +84,14 @@ class Segment:
             tracing.earlier_passed, tracing.guarded_inputs = op.may_write, range(len(inputs))
         outputs = sorted({place.source for place in self.results if place and place.source >= 0})
         kept = Graph.of(self.graph.nodes, self.graph.inputs, outputs)
-        values = tracing.run(kept, inputs, self._numbers_for(op.stream), self.lines.__getitem__)
+        values = tracing.run(kept, inputs, self.numbers_for(op.stream), self.lines.__getitem__)
         op.checks += [check.within(name) for _, name, check in tracing.checks]
         op.codes += tracing.codes
         return [
             None if p is None else strided.read(p.view, tracing.final(values[p.source]), p.offset) for p in self.results
         ]
 
-    def _numbers_for(self, stream: tuple[Any, ...] | None) -> list[Any]:
+    def numbers_for(self, stream: tuple[Any, ...] | None) -> list[Any]:
         numbers, drawn = list(self.numbers), 0
         for step in self.graph.statements():
             if step.plan.draws and stream is not None:

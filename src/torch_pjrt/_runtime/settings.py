@@ -28,6 +28,7 @@ def _folder(variable: str, default: str) -> Path | None:
     return user_cache() / default if word in _ON else Path(os.environ[variable]).expanduser().absolute()
 
 
+autoloads = _choice("TORCH_PJRT_AUTOLOAD", _OFF + _ON) in _ON
 mode = _choice("TORCH_PJRT_MODE", _MODES)
 malloc = "on" if _choice("TORCH_PJRT_MALLOC", _ON + _OFF) in _ON else "off"
 calls_libraries = _choice("TORCH_PJRT_LIBRARY_KERNELS", _ON + _OFF) in _ON
