@@ -18,7 +18,7 @@ class Policy:
     training_step_that_compiles_whole: int = 128  # its launches weigh less, and its compile more
     # The whole program takes over after this many times those runs, and not when its compile ends, so that runs repeat.
     wait_for_whole: int = 2
-    largest_whole: int = 1 << 15
+    largest_whole: int = 1 << 15  # beyond this or the next, a graph stays in blocks
     most_inputs_of_a_wide_whole: int = 1024
 
     # Replay is for graphs that are unlikely to come back.
