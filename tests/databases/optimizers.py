@@ -12,8 +12,6 @@ _STEPS = 6  # the first at which RAdam rectifies
 
 def jobs():
     for entry in optim_db:
-        if entry.only_supports_sparse_grads:  # the device has no sparse tensors
-            continue
         forms = {"plain": {"foreach": False} if "foreach" in entry.supported_impls else {}}
         forms |= {form: {form: True} for form in ("foreach", "fused") if form in entry.supported_impls}
         for number, given in enumerate(entry.optim_inputs_func("cuda")):
@@ -49,6 +47,8 @@ def _results(kind, settings, device):
         optimizer.zero_grad()
         loss = sum((weight * 4 - 0.5).cosh().mean() for weight in weights)
         loss.backward()
+        for weight in weights if kind is torch.optim.SparseAdam else ():
+            weight.grad = weight.grad.to_sparse()
         return loss
 
     for _ in range(_STEPS):

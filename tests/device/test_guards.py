@@ -9,13 +9,6 @@ from torch_pjrt._ir.operators import forms_of
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 NOT_DENSE = {
-    "sparse": [
-        lambda x: x.to_sparse(),
-        lambda x: x.to_sparse_csr(),
-        lambda x: torch.eye(2).to_sparse_csr().to("xla"),
-        lambda x: torch.eye(2).to_sparse().to("xla") @ x,
-        lambda x: torch.eye(2).to_sparse().to("xla") * x,
-    ],
     "quantized": [
         lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.quint8),
         lambda x: torch.quantize_per_tensor(torch.eye(2), 0.1, 0, torch.quint8).to("xla"),
@@ -26,7 +19,7 @@ NOT_DENSE = {
 
 
 @pytest.mark.parametrize(("kind", "make"), [(kind, make) for kind, makers in NOT_DENSE.items() for make in makers])
-def test_sparse_and_quantized_tensors_are_refused(kind, make):
+def test_quantized_and_nested_tensors_are_refused(kind, make):
     x = torch.eye(2).to("xla")
     with pytest.raises(NotImplementedError, match=f"the xla device has no {kind} tensors"):
         make(x)

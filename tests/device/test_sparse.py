@@ -1,4 +1,4 @@
-"""Sparse gradients, and the COO tensors that carry them."""
+"""Sparse gradients, and the COO tensors that carry them. test_sparse_products.py has the other layouts."""
 
 import copy
 import io

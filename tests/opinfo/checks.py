@@ -100,8 +100,9 @@ def out(entry, arguments, keywords, sample):
     on_cpu = _moved(entry, sample, "cpu", torch.clone)
     device = next((tensor.device for tensor in tensors_in(arguments)), keywords.get("device", "cpu"))
     like = entry.op(*on_cpu[0], **on_cpu[1])
-    targets = [torch.ones_like(tensor, device=device) for tensor in tensors_in(like)]
-    targets = [_with_gaps(t) if t.is_xla else t for t in targets]  # several CPU kernels mishandle a strided one
+    targets = [torch.ones_like(tensor).to(device) for tensor in tensors_in(like)]
+    # Several CPU kernels mishandle one with gaps.
+    targets = [_with_gaps(t) if t.is_xla and t.layout == torch.strided else t for t in targets]
     entry.op(*arguments, **keywords, out=targets[0] if isinstance(like, torch.Tensor) else tuple(targets))
     return _determined(entry, targets)
 

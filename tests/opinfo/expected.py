@@ -5,12 +5,6 @@ VALUES_DIFFER = r"^AssertionError: (Tensor-likes|Scalars) are not (close|equal)"
 # Entries, a pattern on runs, a pattern on the error, and the reason.
 FAILURES = [
     (
-        "sparse.sampled_addmm sparse.mm.reduce to_sparse",
-        "",
-        "^NotImplementedError: .* no sparse tensors",
-        "The device has no sparse tensors, and says so.",
-    ),
-    (
         "special.bessel_j0 special.bessel_j1 special.bessel_y1",
         "values-float64",
         VALUES_DIFFER,

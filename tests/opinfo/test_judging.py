@@ -5,26 +5,26 @@ import torch
 import torch.nn.functional as F
 from opinfo import agreement, distributions, journal, spectra, suite
 
-NO_SPARSE = "NotImplementedError: aten::_to_sparse: the xla device has no sparse tensors."
+DIFFERS = "AssertionError: Tensor-likes are not close!"
 
 
 @pytest.mark.parametrize(
     ("name", "verdict", "detail", "is_surprising"),
     [
         ("add", "native", "", False),
-        ("add", "failed", NO_SPARSE, True),
+        ("add", "failed", DIFFERS, True),
         ("add", "fallback", "aten::copy_", True),
-        ("to_sparse", "failed", NO_SPARSE, False),
-        ("to_sparse", "failed", "KeyError: 0", True),
-        ("to_sparse", "crashed", NO_SPARSE, True),
-        ("to_sparse", "native", "", True),
+        ("special.bessel_j0", "failed", DIFFERS, False),
+        ("special.bessel_j0", "failed", "KeyError: 0", True),
+        ("special.bessel_j0", "crashed", DIFFERS, True),
+        ("special.bessel_j0", "native", "", True),
         ("chalf", "fallback", "aten::copy_", False),
         ("chalf", "fallback", "aten::add aten::copy_", True),
         ("chalf", "native", "", True),
     ],
 )
 def test_only_the_listed_outcome_is_expected(name, verdict, detail, is_surprising):
-    assert suite.Result(name, "values", "float32", verdict, detail).is_surprising == is_surprising
+    assert suite.Result(name, "values", "float64", verdict, detail).is_surprising == is_surprising
 
 
 def test_the_journal_gives_each_jobs_last_result_with_the_same_settings(tmp_path):

@@ -49,7 +49,7 @@ overridden: set[str] = set()  # ops whose xla kernel is a user's, which has to s
 def connect() -> None:
     _lowering.load_families()
     load_handlers()
-    callbacks = (resolve, _route_late, _fall_back, recorder.tape_for, recorder.hand_over, recorder.review, _settle)
+    callbacks = (resolve, _route_late, fall_back, recorder.tape_for, recorder.hand_over, recorder.review, _settle)
     hidden_from_dynamo(type(source.file_roles).__missing__)
     native.connect(plans, source.file_roles, *map(hidden_from_dynamo, callbacks))  # type: ignore[arg-type]
     bases = {name.partition(".")[0] for name in (*handlers, *lowerings)}
@@ -189,7 +189,7 @@ def _one_by_one(operator: Operator, arguments: list[Any]) -> list[Any]:
     return [result] * len(operator.schema.returns)
 
 
-def _fall_back(name: str, overload: str, arguments: list[Any]) -> list[Any]:
+def fall_back(name: str, overload: str, arguments: list[Any]) -> list[Any]:
     # Looked up on each call, as a custom op can be redefined.
     operator = Operator(internals.get_schema(name, overload))
     if operator.namespace == "aten":

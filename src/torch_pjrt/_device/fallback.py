@@ -8,6 +8,7 @@ import torch
 
 from torch_pjrt._device import guards
 from torch_pjrt._device.ops import transfer
+from torch_pjrt._device.sparse import entries
 from torch_pjrt._ir import views
 from torch_pjrt._ir.arguments import map_leaves, tensors_in
 from torch_pjrt._ir.operators import Operator
@@ -18,7 +19,7 @@ from torch_pjrt._shim import native
 
 
 def run_on_cpu(operator: Operator, arguments: Sequence[Any], why: str = "it has no lowering") -> list[Any]:
-    _refuse_unservable(operator)
+    _refuse_unservable(operator, arguments)
     device = torch.device("xla", device_of(arguments))
     copies: dict[int, torch.Tensor] = {}
 
@@ -33,14 +34,11 @@ def run_on_cpu(operator: Operator, arguments: Sequence[Any], why: str = "it has 
     count_fallback(operator.name, why)
     with _device_stream(operator, on_host, device):
         returned = operator(on_host)
-    guards.require_dense(operator.name, tensors_in(returned))
+    guards.require_supported(operator.name, tensors_in(returned))
 
     for tensor in tensors_in([arguments[position] for position in _written(operator)]):
         if tensor.is_xla:
-            result = copies[id(tensor)]
-            if result.shape != tensor.shape:
-                tensor.resize_(result.shape)
-            tensor.copy_(result)
+            entries.assign(tensor, copies[id(tensor)])
 
     def to_device(value: Any) -> Any:
         return value.to(device) if isinstance(value, torch.Tensor) else value
@@ -51,12 +49,13 @@ def run_on_cpu(operator: Operator, arguments: Sequence[Any], why: str = "it has 
     ]
 
 
-def _refuse_unservable(operator: Operator) -> None:
+def _refuse_unservable(operator: Operator, arguments: Sequence[Any]) -> None:
     if "c10d" in operator.namespace:  # the copy would be reduced, later, and the tensor left as it was
         raise NotImplementedError(
             f"{operator.name}: this process group cannot take xla tensors. Use the backend 'xla', or CPU tensors."
         )
-    if operator.returns_view or torch.Tag.inplace_view in operator.overload.tags:
+    makes_view = operator.returns_view or torch.Tag.inplace_view in operator.overload.tags
+    if makes_view and all(map(entries.is_dense, tensors_in(arguments))):  # of a sparse tensor, it is a copy anyway
         raise NotImplementedError(f"{operator.name} makes a view, which the CPU cannot make for an xla tensor.")
 
 
@@ -68,6 +67,8 @@ def _written(operator: Operator) -> list[int]:
 
 def _host_copy(tensor: torch.Tensor, reason: str) -> torch.Tensor:
     """Copy a tensor with its strides, even overlapping ones, as the CPU's checks and result layouts depend on them."""
+    if not entries.is_dense(tensor):
+        return tensor.cpu()
     view = transfer.host_view(tensor, reason)
     span = view.as_strided((views.extent(tuple(view.shape), view.stride()),), (1,)).clone()
     return span.as_strided(view.shape, view.stride())

@@ -1,4 +1,4 @@
-"""Clear errors for what the device cannot do: tensors that are not dense, and ops that read memory directly."""
+"""Clear errors for what the device cannot do: kinds of tensor that it lacks, and ops that read memory directly."""
 
 import functools
 from collections.abc import Iterable
@@ -9,12 +9,7 @@ import torch
 from torch_pjrt._private import internals
 
 _Key = internals.DispatchKey
-_KINDS = {
-    _Key.SparseXLA: "sparse",
-    _Key.SparseCsrXLA: "sparse",
-    _Key.QuantizedXLA: "quantized",
-    _Key.NestedTensorXLA: "strided nested",
-}
+_KINDS = {_Key.QuantizedXLA: "quantized", _Key.NestedTensorXLA: "strided nested"}
 # torch runs these on any device, but they follow a tensor's data pointer, and ours have no memory behind them.
 READERS_OF_MEMORY = """
     _grid_sampler_2d_cpu_fallback _grid_sampler_2d_cpu_fallback_backward _rowwise_prune _saturate_weight_to_fp16
@@ -31,9 +26,10 @@ _fallbacks = torch.library.Library("_", "IMPL")
 def install() -> None:
     for key, kind in _KINDS.items():
         _fallbacks.m.fallback(key, functools.partial(_refuse_layout, kind), False)
-        if key != _Key.SparseXLA:  # torch's own kernel would leave a quantized tensor on the CPU without a word
-            refuse_copy = functools.partial(_refuse_layout, kind, torch.ops.aten._to_copy.default)
-            _kernels.m.impl("_to_copy", key, refuse_copy, False)
+        # torch's own kernel would leave a quantized tensor on the CPU without a word.
+        _kernels.m.impl(
+            "_to_copy", key, functools.partial(_refuse_layout, kind, torch.ops.aten._to_copy.default), False
+        )
     for name in ("_nested_tensor_from_tensor_list", "_nested_view_from_buffer"):
         _kernels.impl(name, lambda *_: refuse("nested_tensor", "strided nested"), "XLA")
     _kernels.impl("_lazy_clone", torch.clone, "XLA")  # torch's would share an address, and so every write
@@ -45,18 +41,17 @@ def install() -> None:
                 _kernels.impl(name, functools.partial(_refuse_reader, name), key)
 
 
-def require_dense(op_name: str, tensors: Iterable[torch.Tensor]) -> None:
+def require_supported(op_name: str, tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         if tensor.is_quantized or tensor.is_nested:
             refuse(op_name, "quantized" if tensor.is_quantized else "strided nested")
-        if tensor.layout != torch.strided:
-            refuse(op_name, "mkldnn" if tensor.is_mkldnn else "sparse")
+        if tensor.is_mkldnn:
+            refuse(op_name, "mkldnn")
 
 
 def refuse(op_name: str, kind: str) -> NoReturn:
-    but = " beyond what sparse gradients need" * (kind == "sparse")
     raise NotImplementedError(
-        f"{op_name}: the xla device has no {kind} tensors{but}. Keep them on the CPU, or use dense ones."
+        f"{op_name}: the xla device has no {kind} tensors. Keep them on the CPU, or use dense ones."
     )
 
 

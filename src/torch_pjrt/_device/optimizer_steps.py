@@ -43,7 +43,8 @@ def _positions(me: recorder.Recorder) -> dict[int, int]:
 
 def _plain_parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     plain = (torch.nn.Parameter, torch.Tensor)
-    return [p for group in optimizer.param_groups for p in group["params"] if type(p) in plain and not p.is_sparse]
+    every = [p for group in optimizer.param_groups for p in group["params"]]
+    return [p for p in every if type(p) in plain and p.layout == torch.strided]
 
 
 class _Snapshot:

@@ -73,4 +73,5 @@ TORCH_LIBRARY_IMPL(aten, AutocastXLA, m) {
   AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(FLOAT32_BY_NAME)
   AT_FORALL_PROMOTE(WIDEST)
   FLOAT32(binary_cross_entropy)  // CUDA refuses it; the CPU runs it in float32
+  LOWER_PRECISION(_sparse_addmm)  // it calls addmm below autograd, which would not see the casts
 }

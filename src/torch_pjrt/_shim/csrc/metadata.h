@@ -18,6 +18,7 @@
 #include <torch/library.h>
 
 #include "allocator.h"
+#include "compressed.h"
 
 namespace torch_pjrt {
 
@@ -51,7 +52,7 @@ inline Tensor allocate_like(const Tensor& self, at::TensorOptions options, optio
     return at::empty(self.sizes(), options, format);
   }
   TORCH_CHECK_NOT_IMPLEMENTED(self.layout() == at::kStrided && options.layout() == at::kStrided && !self.is_quantized(),
-                              "The xla device has no sparse or quantized tensors.");
+                              "The xla device has no quantized or mkldnn tensors.");
   if (self.is_non_overlapping_and_dense()) return at::empty_strided(self.sizes(), self.strides(), options);
   return at::empty_strided(self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()), options);
 }
