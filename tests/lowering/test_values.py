@@ -171,3 +171,11 @@ def test_the_seal_passes_gradients_and_batches_in_jax():
         return torch_pjrt.call_torch(lambda x: (x * x).sqrt() / 2, x).sum()
 
     np.testing.assert_allclose(jax.vmap(jax.grad(function))(np.array([[3.0], [-2.0]], np.float32)), [[0.5], [-0.5]])
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_product_over_an_empty_axis(batch):
+    """An expert that gets no token has one in its backward pass."""
+    a, b = torch.randn(*batch, 64, 0), torch.randn(*batch, 0, 96)
+    add = torch.baddbmm if batch else torch.addmm
+    assert_matches_cpu(lambda a, b, c: (a @ b, add(c, a, b), add(c, a, b, beta=2)), a, b, torch.randn(96))

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,9 +20,17 @@ def rounded_product(op: Context, a: Array, b: Array, dtype: np.dtype, bias: Arra
     return convert(total if bias is None else total + convert(bias, total.dtype), dtype)
 
 
+def _of_any_size(op: Context, a: Array, b: Array, dtype: np.dtype, bias: Array | None = None) -> Array:
+    """XLA takes empty operands for constants, and dies of a division by zero when it works out their product."""
+    if 0 in a.shape[-1:]:
+        shape = jax.eval_shape(jnp.matmul, a, b).shape
+        return jnp.broadcast_to(convert(jnp.zeros(()) if bias is None else bias, dtype), shape)
+    return rounded_product(op, a, b, dtype, bias)
+
+
 def product(op: Context, a: Array, b: Array) -> Array:
     """Return `a @ b`, not yet rounded to half precision."""
-    return rounded_product(op, a, b, opmath(a.dtype))
+    return _of_any_size(op, a, b, opmath(a.dtype))
 
 
 def _is_one(factor: Number) -> bool:
@@ -40,7 +49,7 @@ def _scaled_sum(op: Context, bias: Array, total: Array, beta: Number, alpha: Num
 
 @lowers("mm bmm mv dot mm.dtype bmm.dtype")
 def matmul(op: Context, a: Array, b: Array, _dtype: object = None) -> Array:
-    return rounded_product(op, a, b, op.dtype)
+    return _of_any_size(op, a, b, op.dtype)
 
 
 @lowers("_int_mm")
@@ -51,7 +60,7 @@ def integer_matmul(op: Context, a: Array, b: Array) -> Array:
 @lowers("addmm addmv baddbmm", constant=["beta", "alpha"])
 def add_product(op: Context, bias: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
     if _is_one(beta) and _is_one(alpha):
-        return rounded_product(op, a, b, op.dtype, bias)
+        return _of_any_size(op, a, b, op.dtype, bias)
     return _scaled_sum(op, bias, product(op, a, b), beta, alpha)
 
 
