@@ -4,6 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from torch_pjrt._ir.operators import Operator
 from torch_pjrt._ir.plans import Plan
 from torch_pjrt._lowering.context import Unsupported
 from torch_pjrt._lowering.table import Lowering, lowerings
-from torch_pjrt._private import internals
+from torch_pjrt._private import internals, patches
 from torch_pjrt._record import planner, recorder
 from torch_pjrt._record.calls import Call
 from torch_pjrt._runtime import source
@@ -52,10 +53,21 @@ def connect() -> None:
     callbacks = (resolve, _route_late, fall_back, recorder.tape_for, recorder.hand_over, recorder.review, _settle)
     hidden_from_dynamo(type(source.file_roles).__missing__)
     native.connect(plans, source.file_roles, *map(hidden_from_dynamo, callbacks))  # type: ignore[arg-type]
-    bases = {name.partition(".")[0] for name in (*handlers, *lowerings)}
+    names = [*handlers, *lowerings]
+    bases = {name.partition(".")[0] for name in names if "::" not in name}
     in_place = {f"__i{base[2:]}" if base.startswith("__") else f"{base}_" for base in bases}
     routes = [_route_for(form) for base in sorted(bases | in_place) for form in operators.forms_of(f"aten::{base}")]
     for route in filter(None, [*routes, Route(functions.APPLY, runtime=functions.RUNTIME, plan=functions.plan)]):
+        add_kernel(route)
+    for name in names:
+        if "::" in name:
+            patches.after_import(name.partition("::")[0], functools.partial(_serve_library_op, name))
+
+
+def _serve_library_op(name: str, _library: ModuleType) -> None:
+    """A library that has the name of the op's namespace defines it when it is imported. A user's own kernel stays."""
+    operator = operators.find(name)
+    if operator is not None and not operator.has_kernel("XLA") and (route := _route_for(operator)) is not None:
         add_kernel(route)
 
 
@@ -103,8 +115,9 @@ def _route_late(name: str, overload: str) -> native.Route | None:
 
 
 def _route_for(operator: Operator) -> Route | None:
-    functional = None if operator.short_name in lowerings else operator.functional
-    handler, lowering = handlers.get(operator.short_name), lowerings.get((functional or operator).short_name)
+    name = operator.name.removeprefix("aten::")
+    functional = None if name in lowerings else operator.functional
+    handler, lowering = handlers.get(name), lowerings.get(functional.short_name if functional else name)
     if handler is None and lowering is None:
         return None
     if operator.has_kernel("CompositeImplicitAutograd"):  # a kernel of ours would cost it its gradient

@@ -12,8 +12,8 @@ from torch_pjrt._shim import native
 # By name, as the schemas' types do not tell a size from a stride or a kernel's width.
 _SIZES = frozenset(
     """
-    HxW N col input_size input_sizes k length m n normalized_shape num_samples num_weights output_size pad repeats row
-    size sizes steps window_length
+    HxW N batch_size col height input_size input_sizes k length m n normalized_shape num_samples num_weights output_size
+    pad repeats row size sizes steps width window_length
     """.split()  # noqa: SIM905
 )
 

@@ -1,4 +1,4 @@
-"""The table from op names, such as "add.Tensor", to lowerings.
+"""The table from op names, such as "add.Tensor" or "torchvision::roi_align", to lowerings.
 
 A lowering takes a `Context` and then all of the op's arguments in the schema's order, and returns the
 new values of the arguments that it writes, followed by the op's new tensors (None for an undefined

@@ -23,21 +23,21 @@ def record(label: str, stage: Stage, *tensors: torch.Tensor, **settings: Hashabl
     return _function_for(label, stage, False, **settings)(tensors)
 
 
-def record_check(label: str, stage: Stage, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-    """Record a stage that gives `x` back once it has passed. A new size then needs no trace."""
+def record_alike(label: str, stage: Stage, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+    """Record a stage whose one result has the shape and dtype of `x`. A new size then needs no trace."""
     return _function_for(label, stage, True)([x, *others])[0]
 
 
 @functools.lru_cache(maxsize=1024)
-def _function_for(label: str, stage: Stage, is_check: bool, **settings: Hashable) -> ArrayFunction:
+def _function_for(label: str, stage: Stage, is_alike: bool, **settings: Hashable) -> ArrayFunction:
     lowering = Lowering(
         lambda op, _token, arrays, _numbers: stage(op, *arrays, **settings),
-        label=f"aten::{label}",
+        label=label if "::" in label else f"aten::{label}",
         identity=f"{stage.__module__}.{stage.__qualname__} {settings}",
     )
 
     def prepare(tensors: list[torch.Tensor], _numbers: list[Any]) -> tuple[Lowering, list[View]]:
-        if is_check:
+        if is_alike:
             return lowering, [View.contiguous(tuple(tensors[0].shape), tensors[0].dtype)]
         op = Context((), None, lax.Precision.HIGHEST, None)
         arrays = [jax.ShapeDtypeStruct(tuple(tensor.shape), dtypes.to_numpy(tensor.dtype)) for tensor in tensors]

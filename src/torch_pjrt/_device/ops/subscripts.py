@@ -98,6 +98,6 @@ def _assign_under(mask: torch.Tensor, dim: int, x: torch.Tensor, values: torch.T
         values = values.expand(*before, 1, *after).view(*before, *[1] * mask.ndim, *after)
         return x.copy_(torch.where(_aligned(mask, dim, x), x + values if accumulate else values, x))
     # The values say what the count must be. It is a run-time number, as it changes with each batch.
-    mask = device_share.record_check("index_put", masks.with_count, mask, torch.tensor(count, device="cpu"))
+    mask = device_share.record_alike("index_put", masks.with_count, mask, torch.tensor(count, device="cpu"))
     positions = torch.nonzero_static(mask, size=count).unbind(1)
     return torch.ops.aten.index_put_(x, [*[None] * dim, *positions], values, accumulate)

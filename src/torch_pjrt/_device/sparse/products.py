@@ -110,8 +110,10 @@ def _into(function: Callable[..., Any], *args: Any, out: Tensor, **options: Any)
     return entries.assign(out, result) if fits else NotImplemented
 
 
-for _name, _function in {"mm": _mm, "addmm": _addmm, "addmv": _addmv, "bmm": _bmm}.items():
-    serves(f"{_name}.out")(functools.partial(_into, _function))
+serves("mm.out")(functools.partial(_into, _mm))
+serves("addmm.out")(functools.partial(_into, _addmm))
+serves("addmv.out")(functools.partial(_into, _addmv))
+serves("bmm.out")(functools.partial(_into, _bmm))
 serves("sparse_sampled_addmm.out", [COMPRESSED])(functools.partial(_into, _sampled_addmm))
 
 

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torch_pjrt._lowering import sizes
 from torch_pjrt._lowering.context import Context
 from torch_pjrt._lowering.dtypes import FLOAT32, convert, is_inexact, opmath, widen
 from torch_pjrt._lowering.table import lowers
 from torch_pjrt._runtime.forms import replaceable
 
 uniform_numbers = replaceable(jax.random.uniform)
+_SORTS_FROM = [math.floor((2**32 - 1) ** (power / 3)) + 1 for power in range(4)]
 _lowers_range = functools.partial(lowers, overwrites=True, runtime=["from", "to"], plans_each_value=True)
 
 
@@ -121,7 +123,13 @@ _lowers_range("random_.from")(lambda op, _, low, high, _generator: _integers(op,
 
 @lowers("randperm.generator_out")
 def randperm(op: Context, n: int, _generator: None) -> Array:
-    return convert(jax.random.permutation(op.key(), n), op.dtype).reshape(op.shape)
+    """It sorts by random keys, again for each factor of 1,625 in the true `n`, so that ties are rare."""
+    key, order = op.key(), lax.iota(np.int64, n)
+    for fewest in (count for count in _SORTS_FROM if count <= sizes.bound(n)):
+        key, own = jax.random.split(key)
+        bits = jnp.where(jnp.asarray(n) >= fewest, jax.random.bits(own, (n,), np.uint32), 0)
+        order = lax.sort_key_val(bits, order)[1]
+    return convert(order, op.dtype).reshape(op.shape)
 
 
 @lowers("multinomial")
