@@ -40,6 +40,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/generation.py --batching
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/shapes.py
+	$(BIN)/python benchmarks/small_steps.py
 	$(BIN)/python benchmarks/attention.py --rounds 5
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/ranks.py memory
