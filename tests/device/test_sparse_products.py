@@ -1,6 +1,5 @@
 """Sparse matrices as graph networks use them: conversions, products and their gradients, and what falls back."""
 
-import copy
 import io
 
 import forced_padding
@@ -118,10 +117,22 @@ def test_a_compressed_tensor_is_a_tensor():
         assert_same(change(a), change(host))
     a.detach().values().mul_(2)
     assert_same(a, host * 2)
-    module = torch.nn.Module()
-    module.register_buffer("adjacency", host.to_sparse())
-    assert_same(copy.deepcopy(module.to("xla")).adjacency, host.to_sparse())
     assert "device='xla:0'" in repr(a)
+
+
+@pytest.mark.cpu_platform
+@pytest.mark.parametrize("layout", [COO, CSR])
+def test_a_sparse_parameter_trains_on_another_device_than_the_current(layout):
+    def trained(device):
+        module = torch.nn.ParameterList([weight.to_sparse(layout=layout)]).to(device)
+        torch.sparse.mm(module[0], x.to(device)).square().sum().backward()
+        torch.optim.SGD(module.parameters(), lr=0.1).step()
+        return module[0].detach()
+
+    weight, x = matrix(4, 3), torch.randn(3, 2)
+    found = trained("xla:1")
+    assert found.device.index == 1
+    torch.testing.assert_close(found.cpu().to_dense(), trained("cpu").to_dense())
 
 
 @pytest.mark.parametrize(

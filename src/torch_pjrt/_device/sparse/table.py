@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from torch_pjrt._device import module
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._private import internals
 
@@ -50,9 +51,15 @@ def register() -> None:
 def _serve(name: str, kernel: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     global is_used
     is_used = True
-    with internals.DisableAutocast():
+    with internals.DisableAutocast(), module.device(_device_of([kwargs.get("device"), *args])):
         result = NotImplemented if kernel is None else kernel(*args, **kwargs)
     return _fall_back(overload_of(name), *args, **kwargs) if result is NotImplemented else result
+
+
+def _device_of(arguments: Sequence[Any]) -> torch.device | None:
+    """torch's kernels make a sparse tensor's first indices and values on the current device."""
+    devices = (getattr(each, "device", each) for each in internals.pytree.tree_leaves(arguments))
+    return next((device for device in devices if isinstance(device, torch.device) and device.type == "xla"), None)
 
 
 @hidden_from_dynamo

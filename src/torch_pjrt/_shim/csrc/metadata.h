@@ -129,6 +129,7 @@ inline bool can_swap_data(const Tensor& self, const Tensor& from) {
   const auto plain = [](const Tensor& t) {
     return (t.is_xla() || t.is_cpu() || t.is_cuda()) && t.layout() == at::kStrided && !t.is_quantized() && !t.is_nested();
   };
+  if (self.unsafeGetTensorImpl()->is_sparse_compressed() && self.device() != from.device()) return false;  // its parts would stay
   return (plain(self) && plain(from)) || self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
