@@ -24,7 +24,7 @@ def _of_any_size(op: Context, a: Array, b: Array, dtype: np.dtype, bias: Array |
     """XLA takes empty operands for constants, and dies of a division by zero when it works out their product."""
     if 0 in a.shape[-1:]:
         shape = jax.eval_shape(jnp.matmul, a, b).shape
-        return jnp.broadcast_to(convert(jnp.zeros(()) if bias is None else bias, dtype), shape)
+        return jnp.broadcast_to(jnp.zeros((), dtype) if bias is None else convert(bias, dtype), shape)
     return rounded_product(op, a, b, dtype, bias)
 
 
