@@ -4,6 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from torch_pjrt._ir.operators import Operator
 from torch_pjrt._ir.plans import Plan
 from torch_pjrt._lowering.context import Unsupported
 from torch_pjrt._lowering.table import Lowering, lowerings
-from torch_pjrt._private import internals
+from torch_pjrt._private import internals, patches
 from torch_pjrt._record import planner, recorder
 from torch_pjrt._record.calls import Call
 from torch_pjrt._runtime import source
@@ -49,13 +50,24 @@ overridden: set[str] = set()  # ops whose xla kernel is a user's, which has to s
 def connect() -> None:
     _lowering.load_families()
     load_handlers()
-    callbacks = (resolve, _route_late, _fall_back, recorder.tape_for, recorder.hand_over, recorder.review, _settle)
+    callbacks = (resolve, _route_late, fall_back, recorder.tape_for, recorder.hand_over, recorder.review, _settle)
     hidden_from_dynamo(type(source.file_roles).__missing__)
     native.connect(plans, source.file_roles, *map(hidden_from_dynamo, callbacks))  # type: ignore[arg-type]
-    bases = {name.partition(".")[0] for name in (*handlers, *lowerings)}
+    names = [*handlers, *lowerings]
+    bases = {name.partition(".")[0] for name in names if "::" not in name}
     in_place = {f"__i{base[2:]}" if base.startswith("__") else f"{base}_" for base in bases}
     routes = [_route_for(form) for base in sorted(bases | in_place) for form in operators.forms_of(f"aten::{base}")]
     for route in filter(None, [*routes, Route(functions.APPLY, runtime=functions.RUNTIME, plan=functions.plan)]):
+        add_kernel(route)
+    for name in names:
+        if "::" in name:
+            patches.after_import(name.partition("::")[0], functools.partial(_serve_library_op, name))
+
+
+def _serve_library_op(name: str, _library: ModuleType) -> None:
+    """A library that has the name of the op's namespace defines it when it is imported. A user's own kernel stays."""
+    operator = operators.find(name)
+    if operator is not None and not operator.has_kernel("XLA") and (route := _route_for(operator)) is not None:
         add_kernel(route)
 
 
@@ -103,8 +115,9 @@ def _route_late(name: str, overload: str) -> native.Route | None:
 
 
 def _route_for(operator: Operator) -> Route | None:
-    functional = None if operator.short_name in lowerings else operator.functional
-    handler, lowering = handlers.get(operator.short_name), lowerings.get((functional or operator).short_name)
+    name = operator.name.removeprefix("aten::")
+    functional = None if name in lowerings else operator.functional
+    handler, lowering = handlers.get(name), lowerings.get(functional.short_name if functional else name)
     if handler is None and lowering is None:
         return None
     # A kernel of ours would cost it the gradient that it has on the CPU.
@@ -192,7 +205,7 @@ def _one_by_one(operator: Operator, arguments: list[Any]) -> list[Any]:
     return [result] * len(operator.schema.returns)
 
 
-def _fall_back(name: str, overload: str, arguments: list[Any]) -> list[Any]:
+def fall_back(name: str, overload: str, arguments: list[Any]) -> list[Any]:
     # Looked up on each call, as a custom op can be redefined.
     operator = Operator(internals.get_schema(name, overload))
     if operator.namespace == "aten":

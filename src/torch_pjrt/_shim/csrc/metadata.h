@@ -18,6 +18,7 @@
 #include <torch/library.h>
 
 #include "allocator.h"
+#include "compressed.h"
 
 namespace torch_pjrt {
 
@@ -51,7 +52,7 @@ inline Tensor allocate_like(const Tensor& self, at::TensorOptions options, optio
     return at::empty(self.sizes(), options, format);
   }
   TORCH_CHECK_NOT_IMPLEMENTED(self.layout() == at::kStrided && options.layout() == at::kStrided && !self.is_quantized(),
-                              "The xla device has no sparse or quantized tensors.");
+                              "The xla device has no quantized or mkldnn tensors.");
   if (self.is_non_overlapping_and_dense()) return at::empty_strided(self.sizes(), self.strides(), options);
   return at::empty_strided(self.sizes(), at::infer_dense_strides(self.sizes(), self.strides()), options);
 }
@@ -128,6 +129,7 @@ inline bool can_swap_data(const Tensor& self, const Tensor& from) {
   const auto plain = [](const Tensor& t) {
     return (t.is_xla() || t.is_cpu() || t.is_cuda()) && t.layout() == at::kStrided && !t.is_quantized() && !t.is_nested();
   };
+  if (self.unsafeGetTensorImpl()->is_sparse_compressed() && self.device() != from.device()) return false;  // its parts would stay
   return (plain(self) && plain(from)) || self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
