@@ -100,7 +100,7 @@ class Program(NamedTuple):
 PROGRAMS = {
     "graphs": Program("a graph network on mini-batches", graph_network, 200),
     "solver": Program("an adaptive ODE solver", adaptive_solver, 200),
-    "detector": Program("Faster R-CNN", detector, 40, draws=True),
+    "detector": Program("Faster R-CNN", detector, 120, draws=True),
 }
 
 

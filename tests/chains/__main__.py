@@ -1,4 +1,9 @@
-"""Run seeded chains of ops on the device, and compare each element with the CPU's."""
+"""Run seeded chains of ops on the device, and compare each element with the CPU's.
+
+A chain mixes two to five elementwise ops, casts, products, reductions and writes through overlapping views, with
+gradients. Its inputs have 1 to 8 axes and up to 100,000 elements, in 15 dtypes, with NaN, infinite, huge, tiny and
+constant data. Each element must equal the CPU's, or lie among what the CPU gives when its rounding is varied.
+"""
 
 import argparse
 import sys

@@ -22,9 +22,9 @@ def test_an_element_of_a_result_is_the_cpus_number_and_of_its_type(dtype):
 def test_the_host_answers_a_flag_of_an_upload_and_the_step_stays_one_program():
     weight = torch.ones(3).to("xla") * 2
     mask = torch.tensor([[1, 1, 0]]).to("xla")
-    assert not (mask == 1).all() and mask.sum().item() == 2
+    assert not (mask == 1).all() and (mask.sum().item(), mask.max().item()) == (2, 1)
     picked = weight[mask[0].bool()]
-    assert (metrics().executions, metrics().host_answers) == (0, 3)
+    assert (metrics().executions, metrics().host_answers) == (0, 4)
     assert picked.tolist() == [2, 2] and metrics().executions == 1
 
 

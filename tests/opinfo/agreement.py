@@ -1,4 +1,8 @@
-"""When a result on the device counts as equal to the CPU's."""
+"""When a result on the device counts as equal to the CPU's.
+
+Beyond the tolerance, an element still passes if the CPU's own result is as far from the float64 answer, within a factor
+of four, or if varied rounding on the CPU explains it.
+"""
 
 import contextlib
 

@@ -8,6 +8,9 @@ distribution: that of a random op, over more samples and draws than the other ch
 edges: elementwise ops, reductions and sorts on NaN, infinities, zeros, extremes and ties.
 cuda-values, cuda-gradients: each dtype that CUDA takes and the CPU does not, against the CPU in a wider dtype. XLA has
     no complex32, so that is left out, and with it Fourier transforms of float16.
+
+Entries with no CPU kernel are left out, and the lists of a `_foreach` sample are cut to four tensors. An SVD or an
+eigendecomposition is compared by what does not depend on its vectors' signs.
 """
 
 import collections

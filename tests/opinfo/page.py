@@ -9,9 +9,6 @@ from opinfo.suite import RUNS
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 MARKER = "<!-- Written by `python tests/opinfo --write-docs` from here on. -->"
 COLUMNS = ["Native", "Native, random", "Native, uninitialized", "Fallback", "Failing"]
-LEGEND = """\
-Every entry that the later tables do not name is native. Random entries, which are compared by their distribution, and
-uninitialized ones, which have only a layout, are counted apart."""
 
 
 def _run(result):
@@ -44,9 +41,10 @@ def _table(results, heading, describe):
     groups = collections.defaultdict(list)
     for result in results:
         groups[result.name, describe(result)].append(_run(result))
-    rows = [
-        f"| `{name}` | {', '.join(dict.fromkeys(runs))} | {text} |" for (name, text), runs in sorted(groups.items())
-    ]
+    names = collections.defaultdict(list)
+    for (name, text), runs in sorted(groups.items()):
+        names[", ".join(dict.fromkeys(runs)), text].append(f"`{name}`")
+    rows = [f"| {', '.join(each)} | {where} | {text} |" for (where, text), each in names.items()]
     return "\n".join([f"| Entry | Where | {heading} |", "|---|---|---|", *rows])
 
 
@@ -55,11 +53,19 @@ def _fallbacks(result):
     return " ".join(f"`{op}`: {reasons.get(op, 'Not yet explained.')}" for op in result.detail.split())
 
 
+def _totals(results):
+    tally = collections.Counter(map(_column, _checked(results)))
+    exact, random, blank, fallen, failed = map(tally.__getitem__, COLUMNS)
+    return (
+        f"Of {tally.total():,} jobs, {exact + random + blank:,} are native and agree with the CPU, {fallen} fall back "
+        f"and {failed} differ.\nOf the native ones, {random} are random and {blank} are uninitialized, so that only "
+        "their distribution or their layout is compared."
+    )
+
+
 def _as_if_large(results, as_if_large):
-    if not as_if_large:
+    if not as_if_large or summary(as_if_large) == summary(results):
         return ""
-    if summary(as_if_large) == summary(results):
-        return "\n\nThe counts are the same when every call is planned as if its tensors were large."
     return f"\n\nWith every call planned as if its tensors were large:\n\n{summary(as_if_large)}"
 
 
@@ -67,7 +73,7 @@ def write(results, as_if_large):
     results = _checked(results)
     failed, fallen = ([result for result in results if _column(result) == column] for column in ("Failing", "Fallback"))
     sections = {
-        "Coverage": f"{LEGEND}\n\n{summary(results)}{_as_if_large(results, as_if_large)}",
+        "Coverage": f"{_totals(results)}{_as_if_large(results, as_if_large)}",
         "Unsupported, or different from the CPU": _table(failed, "Why", lambda r: r.excuse or "Not yet explained."),
         "Fallback": _table(fallen, "On the CPU", _fallbacks),
     }

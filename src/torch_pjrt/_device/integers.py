@@ -71,7 +71,8 @@ def derivation_of(plan: Plan, arguments: Sequence[Any]) -> Derivation:
     if any(entry is None or isinstance(entry, tuple) for entry in plan.returns):
         return Derivation()
     rule, sources = _RULES.get(name, (UNKNOWN, []))
-    is_mirrored = _may_be_mirrored(plan, results) and (rule == MOVES or name in _MIRRORED or is_elementwise(operator))
+    is_listed = rule == MOVES or name in _MIRRORED or (name in ("max", "min") and len(results) == 1)
+    is_mirrored = _may_be_mirrored(plan, results) and (is_listed or is_elementwise(operator))
     if results[-1].dtype == torch.bool or not _follows(rule, operator, named, results):
         return Derivation(is_mirrored)
     positions = [operator.argument_names.index(each) if each in named else -1 for each in sources]

@@ -35,6 +35,7 @@ def falls_back(names: str, keys: Sequence[Any]) -> None:
     _kernels.update({(name, key): None for name in names.split() for key in keys})
 
 
+@functools.cache
 def overload_of(name: str) -> internals.OpOverload:
     base, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, base), overload or "default")
@@ -58,8 +59,11 @@ def _serve(name: str, kernel: Callable[..., Any] | None, /, *args: Any, **kwargs
 
 def _device_of(arguments: Sequence[Any]) -> torch.device | None:
     """torch's kernels make a sparse tensor's first indices and values on the current device."""
-    devices = (getattr(each, "device", each) for each in internals.pytree.tree_leaves(arguments))
-    return next((device for device in devices if isinstance(device, torch.device) and device.type == "xla"), None)
+    for argument in arguments:
+        for each in argument if isinstance(argument, (list, tuple)) else (argument,):
+            if isinstance(device := getattr(each, "device", each), torch.device) and device.type == "xla":
+                return device
+    return None
 
 
 @hidden_from_dynamo
