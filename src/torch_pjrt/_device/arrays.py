@@ -42,30 +42,31 @@ def from_array(array: jax.Array, index: int) -> torch.Tensor:
 
 
 class Promised:
-    """A tensor's value now, for another thread to take. Its program is started, and not waited for.
+    """A value whose program has been started, for another thread to take. No later program may be given its buffer."""
 
-    It is a copy, so that no later program is given its buffer, unless the tensor's storage is about to let go of it.
-    """
+    def __init__(self, queue: Queue, value: Value) -> None:
+        """Hold the device's lock."""
+        self._queue, self._value = queue, value
+        self.sizes: tuple[int, ...] | None = None  # once it is taken: of the part that counts, if its array is padded
+        native.start_reading([value])
+        self._may_fail = value.array is None or any(
+            each.failure is not None
+            or any(flight.program.interface.checks or flight.program.can_fail_unannounced for flight in each.flights)
+            for each in queue.state.queues
+        )
 
-    def __init__(self, tensor: torch.Tensor, reason: str, is_given_up: bool = False) -> None:
-        me, index = recorder.current(), tensor.device.index
-        self._queue = me.queue(index)
-        with self._queue.state.lock:
+    @classmethod
+    def of(cls, tensor: torch.Tensor, reason: str, is_given_up: bool = False) -> "Promised":
+        """Promise a copy of the tensor's value now, or the value itself if its storage is about to let go of it."""
+        queue = recorder.current().queue(tensor.device.index)
+        with queue.state.lock:
             value = _started(tensor, reason) if is_given_up else None
             found = value and value.type and (value.type.shape or (1,), value.type.dtype)
             if value is None or found != (tensor.shape or (1,), dtypes.to_numpy(tensor.dtype)):
                 copy = torch.empty(tensor.shape or (1,), dtype=tensor.dtype, device=tensor.device)
                 value = _started(copy.copy_(tensor.detach()), reason)
             assert value is not None
-            self._value = value
-            native.start_reading([value])
-            self._may_fail = value.array is None or any(
-                queue.failure is not None
-                or any(
-                    flight.program.interface.checks or flight.program.can_fail_unannounced for flight in queue.flights
-                )
-                for queue in self._queue.state.queues
-            )
+            return cls(queue, value)
 
     def take(self) -> Any:
         """Return the array, or the Failure that spoiled it."""
@@ -73,7 +74,7 @@ class Promised:
         with self._queue.state.lock:
             if self._may_fail or value.array is None:
                 executor.wait_for(Queue(self._queue.state), value)  # as a bystander, who starts no later work
-            array, failure = value.array, value.failure
+            array, failure, self.sizes = value.array, value.failure, value.type and value.type.sizes
             native.stop_reading([value])
         return failure if isinstance(failure, Failure) and (array is None or not failure.was_raised) else array
 

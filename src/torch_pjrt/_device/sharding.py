@@ -39,6 +39,10 @@ def mark(tensor: torch.Tensor, mesh: Mesh, spec: Sequence[Axes]) -> None:
     sharding = named(mesh, [spec[dim] if view.strides[dim] else None for dim in view.order])
     array_type = ArrayType.of(jax.ShapeDtypeStruct(view.memory_shape, view.array_dtype), sharding)
     storage_id, device = native.locate(tensor)[0], tensor.device.index
+    if (me := recorder.current()).queue(device).awaits_collectives and not (
+        me.captures or sharding.is_fully_addressable
+    ):
+        me.cut("a tensor may move between processes", device)
     with (lock := recorder.lock_of(device)):
         while arrivals.pause_for_transfers(lock, [sharding]):
             pass

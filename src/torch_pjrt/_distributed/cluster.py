@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from torch_pjrt import _platforms
 from torch_pjrt._device import module
+from torch_pjrt._distributed import messages, pending
 from torch_pjrt._private import internals
 from torch_pjrt._runtime import client, watchdog
 from torch_pjrt._shim import native
@@ -36,6 +37,8 @@ def connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> list
 
 def leave() -> None:
     """Wait until every process has finished."""
+    pending.finish("the process is ending")
+    messages.hang_up()
     watchdog.announce_leaving()
     jax.distributed.shutdown()
 

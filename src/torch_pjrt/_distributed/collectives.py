@@ -1,6 +1,6 @@
-"""XLA's collectives between one device of each rank, as programs of their own: ranks may cut their tapes differently.
+"""The collectives of torch.distributed, from XLA's.
 
-Each function takes a rank's flattened tensor and one option, and gives a flat result.
+Each function takes the groups of replicas, a rank's flattened tensor and one option, and gives a flat result.
 """
 
 import functools
@@ -14,12 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
-from jax.sharding import NamedSharding
 
 from torch_pjrt._lowering import steering
+from torch_pjrt._lowering.replicas import Groups
 from torch_pjrt._runtime import client, executables
 
-AXIS = "ranks"
 _UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint32}  # a TPU has no collectives of 64-bit integers
 _FOLDS = {
     "SUM": "add",
@@ -51,12 +50,12 @@ def _is_plain_sum(x: Array, name: str) -> bool:
     return name in ("SUM", "AVG") and x.dtype != np.bool_ and not _is_wide_integer(x)
 
 
-def _averaged(total: Array, name: str) -> Array:
-    return total / lax.axis_size(AXIS) if name == "AVG" else total
+def _averaged(ranks: Groups, total: Array, name: str) -> Array:
+    return total / ranks.size if name == "AVG" else total
 
 
-def _folded(joined: Array, name: str) -> Array:
-    return functools.reduce(getattr(jnp, _FOLDS[name]), jnp.split(joined, lax.axis_size(AXIS)))
+def _folded(ranks: Groups, joined: Array, name: str) -> Array:
+    return functools.reduce(getattr(jnp, _FOLDS[name]), jnp.split(joined, ranks.size))
 
 
 def _as_bits(move: Callable[[Array], Array], x: Array) -> Array:
@@ -71,39 +70,41 @@ def _moved(move: Callable[[Array], Array], x: Array) -> Array:
     return _as_bits(move, x) if _is_wide_integer(x) else move(x)
 
 
-def all_reduce(x: Array, name: str) -> Array:
-    return _averaged(lax.psum(x, AXIS), name) if _is_plain_sum(x, name) else _folded(all_gather(x), name)
-
-
-def reduce_scatter(x: Array, name: str) -> Array:
+def all_reduce(ranks: Groups, x: Array, name: str) -> Array:
     if _is_plain_sum(x, name):
-        return _averaged(lax.psum_scatter(x, AXIS, tiled=True), name)
-    return _folded(all_to_all(x), name)
+        return _averaged(ranks, ranks.sum(x), name)
+    return _folded(ranks, all_gather(ranks, x), name)
 
 
-def all_gather(x: Array, _: None = None) -> Array:
-    return _moved(lambda x: lax.all_gather(x, AXIS, tiled=True), x)
+def reduce_scatter(ranks: Groups, x: Array, name: str) -> Array:
+    if _is_plain_sum(x, name):
+        return _averaged(ranks, ranks.scattered_sum(x), name)
+    return _folded(ranks, all_to_all(ranks, x), name)
 
 
-def all_to_all(x: Array, _: None = None) -> Array:
-    return _moved(lambda x: lax.all_to_all(x, AXIS, 0, 0, tiled=True), x)
+def all_gather(ranks: Groups, x: Array, _: None = None) -> Array:
+    return _moved(ranks.gathered, x)
 
 
-def permute(x: Array, pairs: tuple[tuple[int, int], ...]) -> Array:
-    return _moved(lambda x: lax.ppermute(x, AXIS, pairs), x)
+def all_to_all(ranks: Groups, x: Array, _: None = None) -> Array:
+    return _moved(ranks.swapped, x)
 
 
-def _only_at(root: int, bits: Array) -> Array:
-    return jnp.where(lax.axis_index(AXIS) == root, bits, 0)
+def permute(ranks: Groups, x: Array, pairs: tuple[tuple[int, int], ...]) -> Array:
+    return _moved(lambda x: ranks.permuted(x, pairs), x)
 
 
-def broadcast(x: Array, root: int) -> Array:
+def _only_at(ranks: Groups, root: int, bits: Array) -> Array:
+    return jnp.where(ranks.rank() == root, bits, 0)
+
+
+def broadcast(ranks: Groups, x: Array, root: int) -> Array:
     """Sum the root's bits and zeros, as a sum of numbers would turn -0.0 into 0.0."""
-    return _as_bits(lambda bits: lax.psum(_only_at(root, bits), AXIS), x)
+    return _as_bits(lambda bits: ranks.sum(_only_at(ranks, root, bits)), x)
 
 
-def scatter(x: Array, root: int) -> Array:
-    return _as_bits(lambda bits: lax.psum_scatter(_only_at(root, bits), AXIS, tiled=True), x)
+def scatter(ranks: Groups, x: Array, root: int) -> Array:
+    return _as_bits(lambda bits: ranks.scattered_sum(_only_at(ranks, root, bits)), x)
 
 
 def result_size(collective: Collective, size: int, ranks: int) -> int:
@@ -138,17 +139,15 @@ def program(
     shape: tuple[int, ...],
     dtype: np.dtype,
     result_shapes: tuple[tuple[int, ...], ...],
-    sharding: NamedSharding,
+    devices: tuple[Any, ...],
 ) -> jax.stages.Compiled:
-    """After the results comes a flag to wait on, since later programs may be given the results' buffers."""
+    """Return one collective's own program. A flag follows its results, whose buffers later programs may be given."""
+    ranks, where = Groups((tuple(range(len(devices))),)), client.sharding_of(0)
 
     def on_each_rank(x: Array) -> list[Array]:
-        return [*split(collective(x.ravel(), option), result_shapes), jnp.ones(1, bool)]
+        return [*split(collective(ranks, x.ravel(), option), result_shapes), jnp.ones(1, bool)]
 
-    spec = sharding.spec
-    body = steering.as_entry(on_each_rank, -1)
-    each = jax.shard_map(body, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
-    whole = jax.ShapeDtypeStruct((shape[0] * sharding.num_devices, *shape[1:]), dtype, sharding=sharding)
     with client.numerics():
-        lowered = jax.jit(each).lower(whole)
-    return executables.compile_lowered(lowered, sharding)
+        entry = jax.jit(steering.as_entry(on_each_rank, -1), keep_unused=True)
+        lowered = entry.lower(jax.ShapeDtypeStruct(shape, dtype, sharding=where))
+    return executables.compile_lowered(lowered, where, devices)

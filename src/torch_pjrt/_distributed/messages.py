@@ -4,25 +4,26 @@ XLA has no transfer that one side can start alone. Two ranks would each have to 
 same point of their order, which `isend` and `irecv` do not promise.
 """
 
+import atexit
 import contextlib
 import functools
-import json
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from multiprocessing import connection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+import torch.distributed as dist
 
-from torch_pjrt._distributed import transfers
 from torch_pjrt._execute.values import Failure
 from torch_pjrt._runtime import links
+from torch_pjrt._shim import native
 
+_PURPOSE = "messages"
 _PATROL_SECONDS = 0.25
-_MOST_BYTES_AT_ONCE = 1 << 20
+_FAREWELL_SECONDS = 30.0
 
 
 class Message(NamedTuple):
@@ -48,19 +49,27 @@ _unclaimed: list[Message] = []
 _requests: list[_Request] = []
 _gone: set[int] = set()
 _sending = defaultdict[int, threading.Lock](threading.Lock)
+_listeners: dict[links.Links, list[threading.Thread]] = {}
+_routes: dict[int, links.Links] = {}  # by process
+
+
+def connect(processes: Sequence[int], seconds: float) -> None:
+    """Each of the processes calls this."""
+    if len(processes) > 1 and (route := links.between(processes, _PURPOSE, seconds)) not in _listeners:
+        new = [process for process in route.others if _routes.setdefault(process, route) is route]
+        _listeners[route] = [_started(functools.partial(_listen, process)) for process in new]
+    _start_patrolling()
 
 
 def send(process: int, label: str, contents: str, array: np.ndarray | None) -> None:
     """Return once the data has left. The receiver need not have asked for it."""
-    data = None if array is None else np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    data = None if array is None else np.require(array, requirements="CW").reshape(-1).view(np.uint8)
     if process == jax.process_index():
         return _sort(Message(process, label, contents, None if data is None else data.copy()))
-    link = links.for_messages[process]
+    route = _routes[process]
     with _sending[process]:
-        link.send_bytes(json.dumps([label, contents, None if data is None else data.size]).encode())
-        for part in () if data is None else _parts(data):
-            link.send_bytes(part.data)
-    return None
+        sends = route.send_note(process, [label, contents, None if data is None else data.size])
+        return links.wait_for([*sends, *(() if data is None else route.send(process, data))], links.FOREVER)
 
 
 def request(senders: Sequence[int], label: str, deliver: Callable[[Message | Failure], None], seconds: float) -> None:
@@ -74,35 +83,42 @@ def request(senders: Sequence[int], label: str, deliver: Callable[[Message | Fai
     return deliver(message)
 
 
+def hang_up() -> None:
+    """A farewell is taken only after all that was sent before it. No thread may be inside gloo when Python exits."""
+    if native.forked():
+        return
+    for process, route in _routes.items():
+        with contextlib.suppress(RuntimeError):
+            links.wait_for([] if process in _gone else route.send_note(process, None), _FAREWELL_SECONDS)
+    for route, listeners in _listeners.items():
+        route.close()
+        for listener in listeners:
+            listener.join(_FAREWELL_SECONDS)
+
+
+def _started(work: Callable[[], None]) -> threading.Thread:
+    (thread := threading.Thread(target=work, name="torch_pjrt messages", daemon=True)).start()
+    return thread
+
+
+def _listen(process: int) -> None:
+    route = _routes[process]
+    with contextlib.suppress(RuntimeError):
+        while (note := route.read_note(process, links.FOREVER)) is not None:
+            label, contents, size = note
+            _sort(Message(process, label, contents, None if size is None else route.read(process, size, links.FOREVER)))
+    _gone.add(process)
+
+
 @functools.cache
-def start_receiving() -> None:
-    threading.Thread(target=_receive, name="torch_pjrt messages", daemon=True).start()
+def _start_patrolling() -> None:
+    def patrol() -> None:
+        while True:
+            time.sleep(_PATROL_SECONDS)
+            _fail_hopeless_requests()
 
-
-def _parts(data: np.ndarray) -> list[np.ndarray]:
-    return [data[start : start + _MOST_BYTES_AT_ONCE] for start in range(0, data.size, _MOST_BYTES_AT_ONCE)]
-
-
-def _receive() -> None:
-    while True:
-        senders: dict[Any, int] = {link: p for p, link in list(links.for_messages.items()) if p not in _gone}
-        for link in connection.wait(senders, _PATROL_SECONDS):
-            message = None
-            with contextlib.suppress(EOFError, OSError):
-                message = _read(senders[link], link)
-            if message is None:
-                _gone.add(senders[link])
-            else:
-                _sort(message)
-        _fail_hopeless_requests()
-
-
-def _read(sender: int, link: Any) -> Message:
-    label, contents, size = json.loads(link.recv_bytes())
-    data = None if size is None else np.empty(size, np.uint8)
-    for part in () if data is None else _parts(data):
-        link.recv_bytes_into(part)
-    return Message(sender, label, contents, data)
+    _started(patrol)
+    atexit.register(hang_up)
 
 
 def _sort(message: Message) -> None:
@@ -120,7 +136,9 @@ def _fail_hopeless_requests() -> None:
         _requests[:] = [wanted for wanted, reason in reasons if reason is None]
     for wanted, reason in reasons:
         if reason is not None:
-            wanted.deliver(transfers.failure(f"Nothing came from processes {list(wanted.senders)} {reason}."))
+            wanted.deliver(
+                Failure(dist.DistBackendError, f"Nothing came from processes {list(wanted.senders)} {reason}.")
+            )
 
 
 def _why_hopeless(wanted: _Request) -> str | None:

@@ -15,7 +15,8 @@ from torch_pjrt._distributed import shards
 from torch_pjrt._execute import arrivals
 from torch_pjrt._execute.values import Failure, Value, poison
 from torch_pjrt._ir.array_types import ArrayType
-from torch_pjrt._lowering import dtypes
+from torch_pjrt._ir.views import View
+from torch_pjrt._programs import strided
 from torch_pjrt._record import recorder
 from torch_pjrt._runtime import client
 from torch_pjrt._shim import native
@@ -31,44 +32,57 @@ def can_replace(tensor: Tensor) -> bool:
 
 
 class Source:
-    """A tensor's values at the time of the call. With `is_replaced`, the tensor is about to be given new ones."""
+    """Values as they were at the time of a call."""
 
-    def __init__(self, tensor: Tensor, reason: str, is_replaced: bool = False) -> None:
-        self.shape, self.dtype = shape_of(tensor), dtypes.to_numpy(tensor.dtype)
-        self._held: arrays.Promised | np.ndarray | None
-        if tensor.is_xla and tensor.numel():
-            self._held = arrays.Promised(tensor, reason, is_replaced and can_replace(tensor))
-        else:
-            on_host = tensor.detach().to("cpu", copy=True) if tensor.numel() else None
-            self._held = np.empty(self.shape, self.dtype) if on_host is None else shards.to_numpy(on_host)
+    def __init__(self, held: arrays.Promised | np.ndarray, view: View) -> None:
+        self._held: arrays.Promised | np.ndarray | None = held
+        self._view = view
+        self.shape, self.dtype = view.sizes or (1,), view.array_dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor, reason: str, is_replaced: bool = False) -> "Source":
+        """With `is_replaced`, the tensor is about to be given new values."""
+        view = View.contiguous(shape_of(tensor), tensor.dtype)
+        if not tensor.numel():
+            return cls(np.empty(view.sizes, view.array_dtype), view)
+        if tensor.is_xla:
+            return cls(arrays.Promised.of(tensor, reason, is_replaced and can_replace(tensor)), view)
+        return cls(shards.to_numpy(tensor.detach().to("cpu", copy=True)), view)
 
     def take(self) -> np.ndarray | jax.Array | Failure:
         """Return the values. Call this once, on any thread."""
         held, self._held = self._held, None
         array: Any = held.take() if isinstance(held, arrays.Promised) else held
-        if isinstance(array, Failure) or array.shape == self.shape:
+        if isinstance(array, Failure) or (array is not None and (array.shape, array.dtype) == (self.shape, self.dtype)):
             return array
-        with jax.enable_x64(True):
-            return array[tuple(map(slice, self.shape))] if array.ndim else array[None]  # it may be padded
+        with client.numerics():  # a storage's array can have any shape, and padding
+            if isinstance(held, arrays.Promised) and held.sizes is not None:
+                array = array[tuple(map(slice, held.sizes))]
+            return strided.read(self._view, array).reshape(self.shape)
+
+
+def expecting(tensor: Tensor) -> Value | Tensor:
+    """Return the place for a transfer's result. A storage on the device gets a value that is yet to be filled."""
+    if not tensor.is_xla:
+        return tensor.detach()
+    value = typed(Value(), sharding.view_of(tensor), tensor.device.index)
+    with recorder.lock_of(tensor.device.index):
+        native.store(native.locate(tensor)[0], value)
+    return value
+
+
+def typed(value: Value, view: View, device: int) -> Value:
+    value.type = ArrayType.of(jax.ShapeDtypeStruct(view.sizes or (1,), view.array_dtype), client.sharding_of(device))
+    return value
 
 
 class Targets:
-    """Those on the device get values that are yet to arrive, so ops on them can be recorded at once."""
+    """Where a transfer's results go. Values are yet to arrive, so ops on them can be recorded at once."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    def __init__(self, places: Sequence[Value | Tensor]) -> None:
         self._filled: Future[None] = Future()
-        self._places: list[Value | Tensor] = []
-        for tensor in tensors:
-            if tensor.numel():
-                self._places.append(self._expect(tensor) if tensor.is_xla else tensor.detach())
-
-    def _expect(self, tensor: Tensor) -> Value:
-        value, spec = Value(), jax.ShapeDtypeStruct(shape_of(tensor), sharding.view_of(tensor).array_dtype)
-        value.type = ArrayType.of(spec, client.sharding_of(tensor.device.index))
-        arrivals.expected[value] = self._filled
-        with recorder.lock_of(tensor.device.index):
-            native.store(native.locate(tensor)[0], value)
-        return value
+        self._places = list(places)
+        arrivals.expected.update((place, self._filled) for place in places if not isinstance(place, Tensor))
 
     def fill(self, results: Sequence[Any]) -> None:
         """Fill the targets, given an array for each tensor that is not empty."""

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_pjrt._device.dynamo import hidden_from_dynamo
-from torch_pjrt._distributed import cluster, collectives
+from torch_pjrt._distributed import cluster, collectives, pending
 from torch_pjrt._distributed.ranks import Ranks
 from torch_pjrt._distributed.transfers import Work
 from torch_pjrt._execute import arrivals
@@ -80,6 +80,7 @@ class ProcessGroupXla(dist.ProcessGroup):
         return self._description
 
     def shutdown(self) -> None:
+        pending.finish("the process group is shut down")
         arrivals.finish()
 
     def _root(self, opts: Any) -> int:

@@ -58,9 +58,15 @@ def _get_random_state(original: Original, tracker: Any) -> torch.Tensor:
 
 def _register_fsdp_kernels(_: ModuleType) -> None:
     """They are torch code, which is registered for a fixed list of devices."""
-    for name in ("all_gather_copy_in", "split_with_sizes_copy", "chunk_cat"):
+    _fsdp_kernels.impl("all_gather_copy_in", _join_shards, "XLA")
+    for name in ("split_with_sizes_copy", "chunk_cat"):
         operator = getattr(torch.ops.fsdp, name).default
         _fsdp_kernels.impl(name, functools.partial(internals.call_kernel, operator, internals.DispatchKey.CPU), "XLA")
+
+
+def _join_shards(shards: list[torch.Tensor], output: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """torch would write them into the output, at a place that differs between the ranks."""
+    return torch.cat([shard.detach().to(output.device, output.dtype) for shard in shards]), output
 
 
 def _replicate_on_own_device(

@@ -14,10 +14,11 @@ import torch
 import torch.distributed as dist
 
 from torch_pjrt._device.dynamo import hidden_from_dynamo
-from torch_pjrt._distributed.operands import Targets, can_replace
+from torch_pjrt._distributed import pending
+from torch_pjrt._distributed.operands import Targets, can_replace, expecting
 from torch_pjrt._execute import arrivals
 from torch_pjrt._execute.values import Failure
-from torch_pjrt._runtime import links
+from torch_pjrt._runtime import agreement
 from torch_pjrt._shim import native
 
 
@@ -50,13 +51,14 @@ class Work(dist.Work):
     def __init__(self, tensors: Sequence[torch.Tensor] = (), blocks: bool = False) -> None:
         super().__init__()
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self.transfer = Transfer(Targets([self._stand_in(tensor) for tensor in tensors]))
+        self.transfer = Transfer(Targets([expecting(self._stand_in(each)) for each in tensors if each.numel()]))
         self.ended = self.transfer.ended
+        self._is_pending = False
         self._tensors, self._blocks = list(tensors), blocks or not all(tensor.is_xla for tensor in tensors)
 
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A transfer can only replace a whole storage."""
-        if not tensor.is_xla or not tensor.numel() or can_replace(tensor):
+        if not tensor.is_xla or can_replace(tensor):
             return tensor
         self._copies.append((tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)))
         return self._copies[-1][1]
@@ -71,9 +73,25 @@ class Work(dist.Work):
             tensor.data.copy_(whole)  # as with other backends, autograd does not see the write
 
     @classmethod
+    def recorded(cls, tensors: Sequence[torch.Tensor], blocks: bool = False) -> "Work":
+        """Its collective is on the tape, and stays there unless somebody asks for its end."""
+        work = cls(blocks=blocks)
+        work._tensors, work._is_pending = list(tensors), True
+        return work
+
+    def _hasten(self) -> Future[Failure | None]:
+        if self._is_pending:
+            self._is_pending = False
+            pending.finish_in_background(self.ended)
+        return self.ended
+
+    @classmethod
     def that_wrote(cls, tensors: Sequence[torch.Tensor], parts: Sequence["Work"] = ()) -> "Work":
         """It ends once its parts have."""
-        work = cls(blocks=any(part._blocks for part in parts))
+        blocks = any(part._blocks for part in parts)
+        if any(part._is_pending for part in parts):
+            return cls.recorded(tensors, blocks)
+        work = cls(blocks=blocks)
         work._tensors = list(tensors)
         # A future keeps its callbacks, so one that held a work would keep its tensors until the cycle is collected.
         whole, endings = work.ended, [part.ended for part in parts]
@@ -93,7 +111,7 @@ class Work(dist.Work):
         return True
 
     def _block(self, seconds: float | None) -> None:
-        if not futures.wait([self.ended], seconds).done:
+        if not futures.wait([self._hasten()], seconds).done:
             raise dist.DistBackendError(f"The transfer has not ended within {seconds:g} seconds.")
         if (outcome := self.ended.result()) is not None:
             raise outcome.exception()
@@ -102,7 +120,7 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        if is_done := self.ended.done():
+        if is_done := self._hasten().done():
             self.record_copies()
         return is_done
 
@@ -110,7 +128,7 @@ class Work(dist.Work):
         return self.exception() is None
 
     def exception(self) -> Any:
-        outcome = self.ended.result() if self.ended.done() else None
+        outcome = self.ended.result() if self._hasten().done() else None
         return outcome and outcome.exception()
 
     def result(self) -> list[torch.Tensor]:
@@ -130,7 +148,7 @@ class Work(dist.Work):
         if not self._blocks:
             future.set_result(self.result())
             return future
-        self.ended.add_done_callback(lambda _: future.set_result(None))
+        self._hasten().add_done_callback(lambda _: future.set_result(None))
         return future.then(lambda _: self.result())  # so that C++ callers see an error as one
 
 
@@ -142,14 +160,14 @@ class Worker:
         self._tasks = queue.SimpleQueue[tuple[Callable[[], Failure | None], Transfer]]()
         self._is_started = False
 
-    def submit(self, task: Callable[[], Failure | None], work: Work) -> None:
-        arrivals.under_way.add(work.ended)
-        work.ended.add_done_callback(arrivals.under_way.discard)
+    def submit(self, task: Callable[[], Failure | None], transfer: Transfer) -> None:
+        arrivals.under_way.add(transfer.ended)
+        transfer.ended.add_done_callback(arrivals.under_way.discard)
         with self._starting:
             if not self._is_started:
                 threading.Thread(target=self._serve, name=f"torch_pjrt {self._name}", daemon=True).start()
             self._is_started = True
-            self._tasks.put((task, work.transfer))
+            self._tasks.put((task, transfer))
 
     def _serve(self) -> None:
         while True:
@@ -173,6 +191,7 @@ def _at_exit() -> None:
     has_crashed = getattr(sys, "last_value", None) is not None and not hasattr(sys, "ps1")
     if not (native.forked() or has_crashed):
         try:
+            pending.finish("the process is ending")
             arrivals.finish()  # Python prints what it raises, and goes on exiting
         finally:
-            links.hang_up_all()
+            agreement.say_farewell()

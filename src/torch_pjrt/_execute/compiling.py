@@ -31,7 +31,7 @@ def program_for(state: DeviceState, job: Job, key: Key) -> Program:
         cause, position = differences.from_layout(job.graph, job.numbers, program.numbers)
         events.report("recompile", cause, job.line(position))
     layout = numbers.loosened(job.graph, job.numbers, program.numbers)
-    donatable = _donatable(job) & program.interface.donated
+    donatable = donatable_of(job) & program.interface.donated
     return state.keep(key, Program(key, job.cut.device, layout, donatable, job.cut.region, job.lines()))
 
 
@@ -47,10 +47,10 @@ def _start(state: DeviceState, job: Job, key: Key, varying: frozenset[int]) -> P
     is_local = all(each.is_fully_addressable for each in shardings.mesh_shardings(job.graph, key.types))
     shared = numbers.find_shared(job.graph, job.numbers, job.line) if is_local else {}
     layout = numbers.lay_out(job.graph, job.numbers, varying, shared)
-    return state.keep(key, Program(key, job.cut.device, layout, _donatable(job), job.cut.region, job.lines()))
+    return state.keep(key, Program(key, job.cut.device, layout, donatable_of(job), job.cut.region, job.lines()))
 
 
-def _donatable(job: Job) -> frozenset[int]:
+def donatable_of(job: Job) -> frozenset[int]:
     return frozenset(index for index in job.donatable if not job.inputs[index].is_shared)
 
 

@@ -13,6 +13,7 @@ from torch_pjrt._execute import (
     checking,
     compiling,
     downloads,
+    joining,
     launching,
     padded_jobs,
     placement,
@@ -80,6 +81,8 @@ def wait_for(queue: Queue, value: Value, for_checks: bool = True) -> None:
 def _advance(queue: Queue) -> None:
     """Take the queue's first job one move further: wait, deal with a failure, or carry out its schedule."""
     job, state = queue.jobs[0], queue.state
+    if job.graph.has_collectives:
+        return _advance_with_collectives(queue, job)
     if _has_waited(queue, job):
         return None
     key, uploads = job.key(), list[int]()
@@ -105,6 +108,13 @@ def _advance(queue: Queue) -> None:
     if isinstance(schedule, Parts):
         return queue.replace(0, job.in_parts(schedule))
     return _replay(queue, job, schedule) if isinstance(schedule, Replay) else _run_whole(queue, job, key)
+
+
+def _advance_with_collectives(queue: Queue, job: Job) -> None:
+    if len(job.graph.plans) == 1:
+        joining.start_alone(queue, job)
+    elif not _has_waited(queue, job) and joining.advance(queue, job):
+        _settle_oldest(queue)
 
 
 def _has_waited(queue: Queue, job: Job) -> bool:

@@ -55,6 +55,7 @@ class Queue:
         self.failure: Failure | None = None  # the first that is yet to be raised. Later ones mostly follow from it.
         self.failed_at = 0  # by the count of nodes that the thread had recorded
         self.progress: Progress | None = None  # while it waits for the compiler
+        self.awaits_collectives = False  # whether its thread's tape has any
 
     def fail(self, failure: Failure, when: int) -> None:
         native.forget_contents()  # some writes that the host has followed may not be made
@@ -79,6 +80,7 @@ class DeviceState:
         self.splits = Cache[tuple[Key, bool], Parts](MOST_PROGRAMS)  # the flag is whether blocks are allowed
         self.history = History()
         self.padded_kinds: set[tuple[np.dtype, int]] = set()  # the dtypes and ranks of arrays that the host has padded
+        self.joints: Any = None  # of jobs with collectives: see joining.py
 
     def keep(self, key: Key, program: Program) -> Program:
         """Add a program. Old ones are dropped, on every device, while the process is short of memory mappings."""

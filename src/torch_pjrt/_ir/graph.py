@@ -149,6 +149,10 @@ class Graph:
     def has_update(self) -> bool:
         return UPDATE in self.skeleton.phases
 
+    @_same_at_any_size
+    def has_collectives(self) -> bool:
+        return any(plan.is_collective for plan in set(self.plans))
+
     @cached_property
     def has_checks(self) -> bool:
         return any(plan.has_checks for plan in set(self.plans))

@@ -28,6 +28,7 @@ class Effect(enum.Flag):
     CHECK = enum.auto()  # it can fail on its operands' values
     RANDOM = enum.auto()  # it draws from a generator
     ORDER = enum.auto()  # nothing may move across it
+    COLLECTIVE = enum.auto()  # other ranks take part in it
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,10 +47,11 @@ class Plan:
     work: int = 0  # see cost.py
     returns: tuple[Any, ...] = ()  # of the op: each an argument's position, None, a View or a tuple of Views
     is_portable: bool = True  # whether its digest says all that it computes, so that it can name a file
+    is_collective: bool = False
 
     @functools.cached_property
     def effects(self) -> Effect:
-        found = (self.written, self.has_checks, self.draws, type(self) is Fence)
+        found = (self.written, self.has_checks, self.draws, type(self) is Fence, self.is_collective)
         return Effect(sum(effect.value for effect, is_there in zip(Effect, found) if is_there))
 
     @functools.cached_property

@@ -63,6 +63,7 @@ PATHS = {
     "execution_engine": "torch.autograd.Variable._execution_engine",
     "backend_plugins": "torch.distributed.Backend._plugins",
     "get_default_store": "torch.distributed.distributed_c10d._get_default_store",
+    "GlooOptions": "torch.distributed.ProcessGroupGloo._Options",
     "nested_view": "torch.nested._internal.nested_tensor.nested_view_from_values_offsets_lengths",
     "autocast_nested_attention": "torch.nested._internal.sdpa._autocast",
     "validate_nested_attention": "torch.nested._internal.sdpa._validate_sdpa_input",

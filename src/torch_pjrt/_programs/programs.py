@@ -44,6 +44,8 @@ class Interface:
 class Program:
     """It is built in the background. It holds no reference to its first job, nor to any tensor's array."""
 
+    replicas: Sequence[Any] = ()  # if it has collectives, a device of each rank
+
     def __init__(
         self,
         key: Key,
@@ -100,7 +102,8 @@ class Program:
         lower = functools.partial(self._lower, name, line_of)
         options = client.platform().options_for(options, self.where.num_devices)
         try:
-            self.executable = executables.obtain(self._description(name), lower, self._adopt, options, self.where)
+            description = self._description(name)
+            self.executable = executables.obtain(description, lower, self._adopt, options, self.where, self.replicas)
         finally:
             self._end_tracing()
         self.needs = memory.Needs.of(self.executable, len(self.interface.donated))

@@ -51,6 +51,7 @@ class Tracing:
     guarded_inputs: Collection[int] = ()  # their writes are made only if every earlier check has passed, as an update's
     checks: list[tuple[int, str, Check]] = field(default_factory=list)  # with their nodes' positions and names
     codes: list[Any] = field(default_factory=list)
+    exchange: Any = None  # it gives the cells that a collective writes: see joint.py
     _verdicts: dict[Checks, Array] = field(default_factory=dict)
     _position: int = 0
 
@@ -66,6 +67,9 @@ class Tracing:
         for plan, sources, phase, self._position, outputs, indices in statements:
             if type(plan) is Fence:
                 _fence(statements, self._position, graph.outputs, values, self.has_forward_pass)
+                continue
+            if plan.is_collective:
+                values.update(zip(outputs, self.exchange(statements[self._position], values)))
                 continue
             # A written value gets a new cell. Others stay as they are, so what is settled in them is settled once.
             shared = {s: values[s] for s in sources} | {sources[i]: replace(values[sources[i]]) for i in plan.written}
@@ -135,7 +139,7 @@ class Tracing:
         earlier = NO_CHECKS.union(*(checks_for(cell, NO_CHECKS) for cell in targets))
         may_write = self.passed(earlier) if plan.holds_back else None
         computed = _jitted(plan)(*_arguments(plan, arrays, numbers), may_write)
-        own = self._add_checks(plan.name, computed.checks, computed.codes)
+        own = self.add_checks(plan.name, computed.checks, computed.codes)
 
         for position, result in zip(plan.written, computed.results):
             cell, view, offset = cells[position], plan.operands[position].view, offsets[position]
@@ -159,7 +163,7 @@ class Tracing:
         fresh = zip(plan.signature.fresh, computed.results[len(plan.written) :])
         return [Cell(strided.write(view, None, result), checks, is_intact=not checks) for view, result in fresh]
 
-    def _add_checks(self, name: str, checks: Iterable[Check], codes: Iterable[Array]) -> Checks:
+    def add_checks(self, name: str, checks: Iterable[Check], codes: Iterable[Array]) -> Checks:
         first = len(self.checks)
         self.checks += [(self._position, name, check) for check in checks]
         self.codes += codes

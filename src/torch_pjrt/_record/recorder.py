@@ -99,10 +99,11 @@ class Recorder:
         tape, queue = self.tapes[device], self.queues[device]
         if not len(tape):
             return native.release_dead()
-        start, has_checks = tape.start, tape.has_checks
+        start, must_run = tape.start, tape.has_checks or queue.awaits_collectives
+        queue.awaits_collectives = False
         recording, key, kept, outputs, donatable = tape.cut()
         tape.review_at = _first_review()
-        if not (outputs or has_checks):
+        if not (outputs or must_run):
             return native.stop_reading(recording.inputs)
         graphs, inputs = queue.state.graphs, recording.inputs
         like = graphs.find(key)
@@ -331,7 +332,7 @@ def padded_value_of(storage: int, device: int, reason: str) -> Value:
         recorder.cut(reason)
     for attempt in itertools.count():
         may_fail = tape.has_checks and recorder.rules.automatic_cuts and not recorder.captures
-        if may_fail or native.writer(storage) is tape:
+        if may_fail or native.writer(storage) is tape or (queue.awaits_collectives and not recorder.captures):
             recorder.cut(reason, device)
         elif native.writer(storage) is not None:
             hand_over(storage)

@@ -6,7 +6,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, Sharding
 
 from torch_pjrt._runtime import client, disk_cache, options
 from torch_pjrt._runtime.metrics import counts
+from torch_pjrt._runtime.replicas import Replicated
 
 T = TypeVar("T")
 _background: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
@@ -28,15 +29,17 @@ def obtain(
     on_notes: Callable[[T], None],
     user_options: options.Options,
     where: Sharding,
+    replicas: Sequence[Any] = (),
 ) -> jax.stages.Compiled:
     """`description` says all that decides what `lower` gives, so that a hit on the disk need not call it.
 
     Without one, the lowered program is its own description. `lower` also gives notes, which are kept with the
     executable, and passed to `on_notes` as soon as they are known. `where` is any sharding over the devices.
+    A program with collectives is compiled for `replicas`, by all of their processes at once.
     """
     overrides = options.with_defaults(user_options)
     devices = list(where.mesh.devices.flat if isinstance(where, NamedSharding) else where.device_set)
-    is_kept = disk_cache.takes(overrides, devices)
+    is_kept = not replicas and disk_cache.takes(overrides, devices)
 
     @functools.cache
     def lower_once() -> tuple[jax.stages.Lowered, T, str]:
@@ -64,7 +67,7 @@ def obtain(
     lowered, notes, text = lower_once()
     with _compilers:
         start = time.perf_counter()
-        compiled = _compile(lowered, overrides)
+        compiled = _compile(Replicated(lowered, replicas) if replicas else lowered, overrides)
         seconds = time.perf_counter() - start
     client.platform().after_compile()
     counts.compiles += 1
@@ -74,9 +77,9 @@ def obtain(
     return compiled
 
 
-def compile_lowered(lowered: jax.stages.Lowered, where: Sharding) -> jax.stages.Compiled:
+def compile_lowered(lowered: jax.stages.Lowered, where: Sharding, replicas: Sequence[Any] = ()) -> jax.stages.Compiled:
     """Compile a small program of our own."""
-    return obtain(None, lambda: (lowered, None), lambda _: None, (), where)
+    return obtain(None, lambda: (lowered, None), lambda _: None, (), where, replicas)
 
 
 def calls_python(program_text: str) -> bool:
@@ -88,7 +91,7 @@ def _library_calls(program_text: str) -> set[str]:
     return set(re.findall(r"custom_call @([\w.$]+)", program_text)) - client.platform().own_calls
 
 
-def _compile(lowered: jax.stages.Lowered, overrides: dict[str, Any]) -> jax.stages.Compiled:
+def _compile(lowered: Any, overrides: dict[str, Any]) -> jax.stages.Compiled:
     client.platform().before_compile(lowered)
     with client.numerics():
         return lowered.compile(overrides)

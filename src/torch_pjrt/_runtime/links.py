@@ -1,82 +1,119 @@
-"""Direct connections between the processes of a JAX cluster. A call to its coordinator costs more than a collective."""
+"""Bytes between the processes of a JAX cluster, on torch's gloo. A call to the coordinator costs far more."""
 
 import contextlib
-import hmac
 import json
-import os
-import secrets
 import socket
 import threading
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
+from datetime import timedelta
 from typing import Any
 
 import jax
+import numpy as np
+import torch
+import torch.distributed as dist
 
 from torch_pjrt._private import internals
 
-_GREETING_BYTES, _GREETING_SECONDS = 64, 10
+FOREVER = 365 * 86400.0  # seconds
+_FRAME_BYTES, _LENGTH_BYTES = 256, 4  # gloo's receiver has to know a size, so a longer note follows its frame
+_FRAME, _REST, _NEVER_SENT = range(3)  # tags
 
-# By process. One thread at a time reads each kind.
-for_agreeing: dict[int, Connection] = {}
-for_messages: dict[int, Connection] = {}
-_KINDS = (for_agreeing, for_messages)
+
+class Links:
+    """A process's connections to some others. One thread at a time sends to each, and one reads from each.
+
+    A send ends once its receiver asks for it. Each wait raises RuntimeError if the other process has gone, or if time
+    runs out, which closes all of the connections.
+    """
+
+    def __init__(self, processes: Sequence[int], purpose: str, seconds: float) -> None:
+        self.others = [process for process in processes if process != jax.process_index()]
+        self._ranks = {process: rank for rank, process in enumerate(processes)}
+        self._store = _Store(f"torch_pjrt/{purpose}/{hash(tuple(processes))}", seconds)
+        options = internals.GlooOptions()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=_own_address())]
+        options._threads, options._timeout = 1, _duration(seconds)
+        self._gloo: Any = dist.ProcessGroupGloo(self._store, self._ranks[jax.process_index()], len(processes), options)  # type: ignore[call-overload, arg-type, unused-ignore]
+
+    def send_note(self, process: int, note: Any) -> list[dist.Work]:
+        """Start sending anything that JSON holds."""
+        text = json.dumps(note).encode()
+        whole = np.frombuffer(bytearray(len(text).to_bytes(_LENGTH_BYTES) + text).ljust(_FRAME_BYTES), np.uint8)
+        return [*self.send(process, whole[:_FRAME_BYTES], _FRAME), *self.send(process, whole[_FRAME_BYTES:])]
+
+    def read_note(self, process: int, seconds: float) -> Any:
+        frame = self.read(process, _FRAME_BYTES, seconds, _FRAME).tobytes()
+        end = _LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES])
+        if end > _FRAME_BYTES:
+            frame += self.read(process, end - _FRAME_BYTES, seconds).tobytes()
+        return json.loads(frame[_LENGTH_BYTES:end])
+
+    def send(self, process: int, data: np.ndarray, tag: int = _REST) -> list[dist.Work]:
+        return [self._gloo.send([torch.from_numpy(data)], self._ranks[process], tag)] if data.size else []
+
+    def read(self, process: int, size: int, seconds: float, tag: int = _REST) -> np.ndarray:
+        data = np.empty(size, np.uint8)
+        if size:
+            self._gloo.recv([torch.from_numpy(data)], self._ranks[process], tag).wait(_duration(seconds))
+        return data
+
+    def close(self) -> None:
+        """End every wait on these connections, here and at their other ends. Only a timeout makes gloo do that."""
+        for process in self.others:
+            with contextlib.suppress(RuntimeError):
+                self.read(process, 1, 0, _NEVER_SENT)
+
+
+def wait_for(sends: Sequence[dist.Work], seconds: float) -> None:
+    for work in sends:
+        work.wait(_duration(seconds))
+
+
+_made: dict[str, list[tuple[set[int], Links]]] = {}
 _connecting = threading.Lock()
 
 
-def connect(processes: Sequence[int], seconds: float) -> None:
-    """Each of the processes calls this. It listens only until those with lower numbers have called in."""
-    coordinator: Any = internals.cluster_state.client
-    me, folder = jax.process_index(), f"torch_pjrt/links/{hash(tuple(sorted(processes)))}"
+def between(processes: Sequence[int], purpose: str, seconds: float) -> Links:
+    """Return links that reach these processes. If there are none yet, each of the processes has to call this."""
     with _connecting:
-        if not (missing := sorted(set(processes) - {me, *for_messages})):
-            return
-        family, host = _own_address()
-        with socket.create_server((host, 0), family=family, backlog=2 * len(missing)) as listener:
-            secret = secrets.token_hex(16)
-            coordinator.key_value_set(f"{folder}/{me}", json.dumps([host, listener.getsockname()[1], secret]))
-            for other in (process for process in missing if process > me):
-                *address, theirs = json.loads(
-                    coordinator.blocking_key_value_get(f"{folder}/{other}", int(seconds * 1e3))
-                )
-                for kind, links in enumerate(_KINDS):
-                    link = socket.create_connection(tuple(address), seconds)
-                    link.sendall(f"{theirs} {kind} {me}".encode().ljust(_GREETING_BYTES))
-                    links[other] = _framed(link)
-            listener.settimeout(seconds)
-            while not all(process in links for process in missing for links in _KINDS):
-                _admit(listener.accept()[0], secret)
+        made = _made.setdefault(purpose, [])
+        if (links := next((links for members, links in made if members.issuperset(processes)), None)) is None:
+            made.append((set(processes), links := Links(sorted(processes), purpose, seconds)))
+        return links
 
 
-def hang_up(link: Connection) -> None:
-    """Unlike closing it, this reaches the other end even if a forked child has the descriptor too."""
-    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(link.fileno())) as end:
-        end.shutdown(socket.SHUT_WR)
+def made_for(purpose: str) -> list[Links]:
+    return [links for _, links in _made.get(purpose, ())]
 
 
-def hang_up_all() -> None:
-    for link in [link for links in _KINDS for link in links.values()]:
-        hang_up(link)
+def _duration(seconds: float) -> timedelta:
+    return timedelta(seconds=min(max(seconds, 1e-3), FOREVER))  # to gloo, 0 means its default
 
 
-def _own_address() -> tuple[socket.AddressFamily, str]:
+class _Store(dist.Store):
+    """JAX's coordinator, as what gloo exchanges addresses through. A cluster need not have a store of torch's."""
+
+    def __init__(self, folder: str, seconds: float) -> None:
+        super().__init__()
+        self._coordinator: Any = internals.cluster_state.client
+        self._folder, self._milliseconds = folder, min(int(seconds * 1e3) if seconds < FOREVER else 2**31, 2**31 - 1)
+
+    def set(self, key: str, value: Any) -> None:
+        self._coordinator.key_value_set_bytes(f"{self._folder}/{key}", value, allow_overwrite=True)
+
+    def get(self, key: str) -> bytes:
+        return self._coordinator.blocking_key_value_get_bytes(f"{self._folder}/{key}", self._milliseconds)
+
+    def wait(self, keys: list[str], *_: Any) -> None:  # type: ignore[override, unused-ignore]
+        for key in keys:
+            self.get(key)
+
+
+def _own_address() -> str:
     """Return the address of the interface that leads to the coordinator."""
     host, _, port = str(internals.cluster_state.coordinator_address).rpartition(":")
     family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as route:
         route.connect(address)  # only looks the route up: nothing is sent
-        return family, route.getsockname()[0]
-
-
-def _admit(link: socket.socket, secret: str) -> None:
-    with link, contextlib.suppress(OSError, ValueError):
-        link.settimeout(_GREETING_SECONDS)
-        given, kind, process = link.recv(_GREETING_BYTES, socket.MSG_WAITALL).split()
-        if hmac.compare_digest(given, secret.encode()):
-            _KINDS[int(kind)][int(process)] = _framed(link)
-
-
-def _framed(link: socket.socket) -> Connection:
-    link.settimeout(None)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    return Connection(link.detach())
+        return route.getsockname()[0]

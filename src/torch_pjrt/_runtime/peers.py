@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from torch_pjrt._runtime import agreement, links, watchdog
+from torch_pjrt._runtime import agreement, watchdog
 
 _broken: dict[tuple[int, ...], str] = {}  # processes that fell out of step once stay so
 
@@ -27,7 +27,7 @@ def require_agreement(devices: Sequence[Any], action: str, details: Any) -> None
 def _disagreement(processes: tuple[int, ...], call: str) -> str:
     seconds = watchdog.patience_seconds
     try:
-        links.connect(processes, seconds)
-    except (OSError, jax.errors.JaxRuntimeError):
+        agreement.connect(processes, seconds)
+    except RuntimeError:
         return f"One of them has died, or did not join in within {seconds:g} seconds."
     return agreement.reach(processes, processes.index(jax.process_index()), call, agreement.Trouble(), seconds).message

@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 import jax
 
 from torch_pjrt._private import internals
-from torch_pjrt._runtime import links
+from torch_pjrt._runtime import agreement
 
 PATROL_SECONDS = 15.0
 patience_seconds = 600.0  # the process group "xla" sets it to its own timeout
 
 _LEFT = "torch_pjrt/left"
-_wait: tuple[set[int], float] | None = None  # for which processes, and since when
+_waits: dict[object, tuple[set[int], float]] = {}  # for which processes, and since when
 
 
 def start() -> None:
@@ -26,17 +26,16 @@ def start() -> None:
 
 @contextlib.contextmanager
 def waiting_for(processes: Iterable[int]) -> Iterator[None]:
-    global _wait
-    _wait = (set(processes), time.monotonic())
+    _waits[token := object()] = (set(processes), time.monotonic())
     try:
         yield
     finally:
-        _wait = None
+        del _waits[token]
 
 
 def announce_leaving() -> None:
     """A process that exits stays connected until all do, so the others would not notice otherwise."""
-    links.hang_up_all()
+    agreement.say_farewell()
     if internals.cluster_state.client is not None:
         internals.cluster_state.client.key_value_set(f"{_LEFT}/{jax.process_index()}", "", allow_overwrite=True)
 
@@ -53,7 +52,7 @@ def _patrol() -> None:
     suspect = None  # a process can leave just after its last collective, while we still finish ours
     while True:
         time.sleep(PATROL_SECONDS)
-        if (wait := _wait) is None:
+        if (wait := next(iter(list(_waits.values())), None)) is None:
             continue
         processes, since = wait
         left = processes & {int(key.rpartition("/")[2]) for key, _ in coordinator.key_value_dir_get(_LEFT)}

@@ -42,6 +42,12 @@ class Policy:
     smallest_excess: int = 32 << 20
     excess_share: float = 0.5
 
+    # A graph with collectives becomes one program when it comes back, and a training step that is not large at once.
+    runs_before_joining: int = 2
+    # If its ops have had other sizes, it needs this many of their recent runs.
+    runs_of_a_joint_size: int = 6
+    recent_joint_runs: int = 16
+
     # A compiled function with this many nodes is not unrolled with the loop around it.
     smallest_compiled_alone: int = 64
 

@@ -1,10 +1,9 @@
-"""The collectives of xla_model. `pin_layout` is ignored: each is a program of its own, alike in every process."""
+"""The collectives of xla_model. `pin_layout` is ignored: every process runs the same program."""
 
 import functools
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from torch_pjrt._compat.xla import nests, world
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._distributed import collectives
 from torch_pjrt._distributed.ranks import Ranks
-from torch_pjrt._record import recorder
 
 Groups = Sequence[Sequence[int]] | None
 REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "sum", "mul", "and", "or", "min", "max"
@@ -42,13 +40,7 @@ def _ranks(members: tuple[int, ...]) -> Ranks:
 def _run(members: tuple[int, ...], collective: Callable[..., Any], tensor: Tensor, option: Any = None) -> Tensor:
     if len(members) == 1:
         return tensor.detach().flatten().clone()
-    me = recorder.current()
-    # Scripts call these in regions with full_graph=True, as for torch_xla they are part of the graph.
-    rules, me.rules = me.rules, replace(me.rules, before_cut=None)
-    try:
-        return _ranks(members).run(collective, tensor, option)
-    finally:
-        me.rules = rules
+    return _ranks(members).run(collective, tensor, option)
 
 
 def _reduce(

@@ -1,0 +1,72 @@
+"""What a graph's collectives have to wait for in one program, and how the graph is split if they run one by one."""
+
+from typing import Any, NamedTuple
+
+from torch_pjrt._ir.collectives import Collective
+from torch_pjrt._ir.graph import Graph, Statement
+from torch_pjrt._passes import parts
+
+
+class Wait(NamedTuple):
+    collective: int | None  # the position of an earlier one
+    source: int | None
+
+
+def groups_of(graph: Graph) -> list[Any]:
+    """Return the groups of its collectives, in the order of their first use."""
+    return list(dict.fromkeys(plan.group for plan in graph.plans if type(plan) is Collective))
+
+
+def waits_of(graph: Graph) -> dict[int, Wait]:
+    """Return, by position, what each collective must follow although it does not read it.
+
+    It follows the last one of its group. A gather of weights also follows the work that was recorded before that one,
+    so it overlaps one layer's arithmetic. XLA would else gather every layer at once, and keep it for the backward pass.
+    """
+    statements = list(graph.statements())
+    last_read = {source: statement.position for statement in statements for source in statement.sources}
+    latest: dict[int, int] = {}  # for each source that depends on collectives, the position of the last
+    previous: dict[Any, int] = {}  # by group
+    waits = {}
+    for plan, sources, _, position, outputs, _ in statements:
+        follows = max((latest[sources[i]] for i in plan.reads if sources[i] in latest), default=None)
+        if type(plan) is Collective:
+            before, source = previous.get(plan.group), None
+            if before is not None and follows is None and sum(plan.output_bytes) > plan.source.storage_nbytes:
+                earlier = (each for statement in reversed(statements[:before]) for each in statement.outputs)
+                source = next((s for s in earlier if s in latest and last_read.get(s, 0) > before), None)
+            waits[position] = Wait(None if before == follows else before, source)
+            follows = previous[plan.group] = position
+        if follows is not None:
+            latest.update(dict.fromkeys(outputs, follows))
+    return waits
+
+
+def apart(graph: Graph) -> parts.Split:
+    """Return a part for each collective, and one for each stretch between them.
+
+    A part cannot start before the results that it reads have come. So a copy of one is put off until it is needed.
+    """
+    groups: list[list[Statement]] = [[]]
+    results: set[int] = set()
+    put_off: dict[int, Statement] = {}  # by their outputs
+    for statement in graph.statements():
+        plan, sources = statement.plan, statement.sources
+        for source in sources:
+            if source in put_off:
+                groups[-1].append(put_off.pop(source))
+        if type(plan) is Collective:
+            groups += [[statement], []]
+            results = set(statement.outputs)
+        elif (
+            plan.name == "aten::copy_" and not groups[-1] and sources[-1] in results and _is_last_read(graph, statement)
+        ):
+            put_off[statement.outputs[0]] = statement
+        else:
+            groups[-1].append(statement)
+    groups[-1] += put_off.values()
+    return parts.Split(graph, list(filter(None, groups)))
+
+
+def _is_last_read(graph: Graph, copy: Statement) -> bool:
+    return not any(copy.sources[-1] in sources for sources in graph.skeleton.sources[copy.position + 1 :])
