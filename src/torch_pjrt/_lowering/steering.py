@@ -40,6 +40,12 @@ def after(earlier: Sequence[Array], arrays: Sequence[Array]) -> Sequence[Array]:
 
 
 @replaceable
+def last_read_after(earlier: Sequence[Array], arrays: Sequence[Array]) -> Sequence[Array]:
+    """Do what `after` does, for large arrays that nothing else will read."""
+    return after(earlier, arrays)
+
+
+@replaceable
 def after_readers(results: Sequence[Array], weight: Array) -> Array:
     """Mark a weight that is about to be updated in place. `results` are those of the last op that read it."""
     return weight

@@ -1,5 +1,7 @@
 """What a graph's collectives have to wait for in one program, and how the graph is split if they run one by one."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_pjrt._ir.collectives import Collective
@@ -8,8 +10,11 @@ from torch_pjrt._passes import parts
 
 
 class Wait(NamedTuple):
-    collective: int | None  # the position of an earlier one
-    source: int | None
+    """From some node on, and up to a collective, these sources are read only after work that they do not depend on."""
+
+    sources: list[int]
+    collective: int  # the position of an earlier one
+    result: int | None  # of other work
 
 
 def groups_of(graph: Graph) -> list[Any]:
@@ -17,29 +22,44 @@ def groups_of(graph: Graph) -> list[Any]:
     return list(dict.fromkeys(plan.group for plan in graph.plans if type(plan) is Collective))
 
 
-def waits_of(graph: Graph) -> dict[int, Wait]:
-    """Return, by position, what each collective must follow although it does not read it.
+def waits_of(graph: Graph) -> dict[int, list[Wait]]:
+    """Return the waits, by the positions at which they begin.
 
-    It follows the last one of its group. A gather of weights also follows the work that was recorded before that one,
-    so it overlaps one layer's arithmetic. XLA would else gather every layer at once, and keep it for the backward pass.
+    A collective follows the last one of its group. A gather of weights, with the work that prepares its operand, also
+    follows the work that was recorded before that one, so it overlaps one layer's arithmetic. XLA would else gather
+    every layer at once, and keep it for the backward pass.
     """
     statements = list(graph.statements())
     last_read = {source: statement.position for statement in statements for source in statement.sources}
     latest: dict[int, int] = {}  # for each source that depends on collectives, the position of the last
     previous: dict[Any, int] = {}  # by group
-    waits = {}
+    waits = defaultdict(list)
     for plan, sources, _, position, outputs, _ in statements:
         follows = max((latest[sources[i]] for i in plan.reads if sources[i] in latest), default=None)
         if type(plan) is Collective:
-            before, source = previous.get(plan.group), None
+            before = previous.get(plan.group)
             if before is not None and follows is None and sum(plan.output_bytes) > plan.source.storage_nbytes:
-                earlier = (each for statement in reversed(statements[:before]) for each in statement.outputs)
-                source = next((s for s in earlier if s in latest and last_read.get(s, 0) > before), None)
-            waits[position] = Wait(None if before == follows else before, source)
+                earlier = (output for place in reversed(range(before)) for output in statements[place].outputs)
+                result = next((each for each in earlier if each in latest and last_read.get(each, 0) > before), None)
+                start, weights = _preparation(statements[before + 1 : position + 1])
+                waits[start].append(Wait(weights, before, result))
+            elif before not in (None, follows):
+                waits[position].append(Wait([sources[0]], before, None))
             follows = previous[plan.group] = position
         if follows is not None:
             latest.update(dict.fromkeys(outputs, follows))
-    return waits
+    return dict(waits)
+
+
+def _preparation(statements: Sequence[Statement]) -> tuple[int, list[int]]:
+    """Return where among these the work for the last one begins, and what that reads from before them."""
+    needed, start = set(statements[-1].outputs), statements[-1].position
+    for statement in reversed(statements):
+        if not needed.isdisjoint(statement.outputs):
+            needed.difference_update(statement.outputs)
+            needed.update(statement.sources[operand] for operand in statement.plan.reads)
+            start = statement.position
+    return start, sorted(needed)
 
 
 def apart(graph: Graph) -> parts.Split:

@@ -1,6 +1,7 @@
 """One program for a graph with collectives, which a device of each rank runs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from torch_pjrt._ir.graph import Key, Statement
 from torch_pjrt._lowering import steering
 from torch_pjrt._lowering.context import PASSED, Check
 from torch_pjrt._lowering.replicas import Groups
-from torch_pjrt._passes import collectives
+from torch_pjrt._passes.collectives import Wait, waits_of
 from torch_pjrt._programs import strided
 from torch_pjrt._programs.programs import Program
 from torch_pjrt._programs.tracing import EARLIER, NO_CHECKS, Cell, Checks, Tracing
@@ -27,40 +28,48 @@ class JointProgram(Program):
         super().__init__(key, *others)
 
     def _evaluate(self, tracing: Tracing, arguments: Sequence[Array], line_of: Callable[[int], Line]) -> list[Cell]:
-        tracing.exchange = _Exchanges(tracing, self._groups, collectives.waits_of(self.graph))
+        tracing.exchange = _Exchanges(tracing, self._groups, waits_of(self.graph))
         return super()._evaluate(tracing, arguments, line_of)
-
-
-def dealt_out(plan: Collective, flat: Array) -> list[Array]:
-    """Return an array for each of the plan's targets."""
-    parts = jnp.split(flat, np.cumsum([view.numel for view in plan.targets])[:-1])
-    return [part.reshape(view.memory_shape) for part, view in zip(parts, plan.targets)]
 
 
 class _Exchanges:
     """Traces the collectives of one program."""
 
-    def __init__(self, tracing: Tracing, groups: dict[Any, Groups], waits: dict[int, collectives.Wait]) -> None:
+    def __init__(self, tracing: Tracing, groups: dict[Any, Groups], waits: dict[int, list[Wait]]) -> None:
         self._tracing, self._groups, self._waits = tracing, groups, waits
         self._results: dict[int, Array] = {}
+        self._plain: dict[int, Cell] = {}  # the values that are now read after a wait, as they were
         self._told: dict[Any, tuple[Checks, Checks]] = {}  # for each group: checks, and those that stand for them there
 
-    def __call__(self, statement: Statement, values: dict[int, Cell]) -> list[Cell]:
-        plan, (source, *targets), wait = statement.plan, statement.sources, self._waits[statement.position]
-        assert isinstance(plan, Collective)
-        operand = strided.read(plan.source, self._tracing.final(values[source])).ravel()
-        earlier = [
-            None if wait.collective is None else self._results[wait.collective],
-            None if wait.source is None else values[wait.source].array,
-        ]
-        if arrays := [array for array in earlier if array is not None]:
-            (operand,) = steering.after(arrays, [operand])
+    def __call__(self, statement: Statement, values: dict[int, Cell]) -> bool:
+        """Return whether the statement is a collective, whose results are then among the values."""
+        for wait in self._waits.get(statement.position, ()):
+            self._begin(wait, values, steering.last_read_after if statement.plan.is_collective else steering.after)
+        if not isinstance(plan := statement.plan, Collective):
+            return False
+        source, *targets = map(values.__getitem__, statement.sources)
+        operand = strided.read(plan.source, self._tracing.final(source)).ravel()
         flat = self._results[statement.position] = plan.function(self._groups[plan.group], operand, plan.option)
-        checks = self._shared(plan, values[source].depends_on)
-        return [
-            Cell(array, checks, is_intact=not checks, origin=values[target].origin)
-            for array, target in zip(dealt_out(plan, flat), targets)
+        parts = jnp.split(flat, np.cumsum([view.numel for view in plan.targets])[:-1])
+        checks = self._shared(plan, source.depends_on)
+        for output, part, view, old in zip(statement.outputs, parts, plan.targets, targets):
+            values[output] = Cell(part.reshape(view.sizes or (1,)), checks, is_intact=not checks, origin=old.origin)
+        values.update(self._plain)
+        self._plain.clear()
+        return True
+
+    def _begin(self, wait: Wait, values: dict[int, Cell], after: Callable[..., Sequence[Array]]) -> None:
+        earlier: list[Any] = [
+            self._results[wait.collective],
+            None if wait.result is None else values[wait.result].array,
         ]
+        arrays = {
+            source: array for source in wait.sources if (array := self._tracing.final(values[source])) is not None
+        }
+        later = after([each for each in earlier if each is not None], list(arrays.values()))
+        for source, array in zip(arrays, later):
+            self._plain.setdefault(source, values[source])
+            values[source] = replace(values[source], array=array)
 
     def _shared(self, plan: Collective, checks: Checks) -> Checks:
         """Return the checks that a result depends on: those of its operand, on every rank."""

@@ -51,7 +51,7 @@ class Tracing:
     guarded_inputs: Collection[int] = ()  # their writes are made only if every earlier check has passed, as an update's
     checks: list[tuple[int, str, Check]] = field(default_factory=list)  # with their nodes' positions and names
     codes: list[Any] = field(default_factory=list)
-    exchange: Any = None  # it gives the cells that a collective writes: see joint.py
+    exchange: Any = None  # it sees each node first, and traces those that are collectives: see joint.py
     _verdicts: dict[Checks, Array] = field(default_factory=dict)
     _position: int = 0
 
@@ -68,8 +68,7 @@ class Tracing:
             if type(plan) is Fence:
                 _fence(statements, self._position, graph.outputs, values, self.has_forward_pass)
                 continue
-            if plan.is_collective:
-                values.update(zip(outputs, self.exchange(statements[self._position], values)))
+            if self.exchange is not None and self.exchange(statements[self._position], values):
                 continue
             # A written value gets a new cell. Others stay as they are, so what is settled in them is settled once.
             shared = {s: values[s] for s in sources} | {sources[i]: replace(values[sources[i]]) for i in plan.written}

@@ -12,7 +12,7 @@ def is_worth_compiling(graph: Graph, recent: Sequence[int], is_in_region: bool, 
     size, runs = blocks.size_of(graph), recent.count(hash(graph))
     if size > policy.largest_whole:
         return False
-    if runs < len(recent):
+    if len(set(recent)) > policy.most_first_variants:
         return runs >= policy.runs_of_a_joint_size
     is_quick_step = graph.has_update and size < policy.smallest_training_step_in_blocks
     return is_in_region or is_quick_step or runs >= policy.runs_before_joining

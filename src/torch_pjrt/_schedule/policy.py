@@ -44,7 +44,8 @@ class Policy:
 
     # A graph with collectives becomes one program when it comes back, and a training step that is not large at once.
     runs_before_joining: int = 2
-    # If its ops have had other sizes, it needs this many of their recent runs.
+    most_first_variants: int = 3  # of the same ops: DDP's first steps have as many
+    # If its ops have had more, it needs this many of their recent runs.
     runs_of_a_joint_size: int = 6
     recent_joint_runs: int = 16
 

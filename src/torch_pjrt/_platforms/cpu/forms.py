@@ -101,6 +101,7 @@ FORMS: dict[Any, Any] = {
     steering.updated: fusion.updated_in_place,
     steering.never_repeated: fusion.never_repeated,
     steering.after: ordering.after,
+    steering.last_read_after: ordering.last_read_after,
     steering.after_readers: ordering.after_readers,
     steering.as_function: layouts.as_function,
     steering.as_entry: subnormals.kept_in,

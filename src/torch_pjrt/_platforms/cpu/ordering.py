@@ -21,6 +21,12 @@ def after(earlier: Sequence[Array], arrays: Sequence[Array]) -> list[Array]:
     return [lax.select(always, array, jnp.zeros_like(array)) for array in arrays]
 
 
+def last_read_after(earlier: Sequence[Array], arrays: Sequence[Array]) -> list[Array]:
+    """Only one element of each has to wait. Writing that back copies nothing."""
+    corners = after(earlier, [lax.slice(array, (0,) * array.ndim, (1,) * array.ndim) for array in arrays])
+    return [lax.dynamic_update_slice(array, corner, (0,) * array.ndim) for array, corner in zip(arrays, corners)]
+
+
 def after_readers(results: Sequence[Array], weight: Array) -> Array:
     """XLA copies a weight before it updates it in place, unless the update depends on all that read it."""
     is_worth_it = library.may_be_called.get() and weight.size >= _FEWEST_ELEMENTS_WORTH_ORDERING
