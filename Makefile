@@ -69,6 +69,7 @@ cuda: $(CUDA_FOLDER)/.installed
 	$(FOR_GPU) --llama beside-jax
 	$(FOR_GPU) --llama 8b
 	$(FOR_GPU) --llama 8b-checkpointed
+	$(FOR_GPU) --llama fully-shard
 
 cuda-slice: $(CUDA_FOLDER)/.installed
 	$(FOR_GPU) --jobs 2 --every 97 --runs '^(values|gradients)-float32$$|^programs-(attention|compiled)$$'

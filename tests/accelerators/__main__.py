@@ -18,9 +18,8 @@ def parse():
     parser = argparse.ArgumentParser(prog="python tests/accelerators", description=__doc__)
     parser.add_argument("platform", choices=["tpu", "cuda"])
     parser.add_argument("--compiler", help="the folder that libtpu or CUDA's plugin is installed in")
-    parser.add_argument(
-        "--llama", choices=["beside-jax", "8b", "8b-checkpointed"], help="print this report, and run no jobs"
-    )
+    reports = ["beside-jax", "8b", "8b-checkpointed", "fully-shard"]
+    parser.add_argument("--llama", choices=reports, help="print this report, and run no jobs")
     parser.add_argument("--topology", help="of the chips, by default v5e:2x2 or 1x1x8")
     parser.add_argument("--match", default="", help="a regular expression on the names of entries and programs")
     parser.add_argument("--runs", default=sweep.RUNS, help="one on runs, such as values-int64 or programs-models")

@@ -15,6 +15,8 @@ from jax._src.lib import xla_client
 from jax._src.sharding_impls import UnspecifiedValue
 from jax.experimental import topologies
 
+from torch_pjrt._runtime.replicas import Replicated
+
 # An H100 SXM, in the figures that NVIDIA publishes and under the names of XLA's GpuDeviceInfoProto.
 H100 = {
     "cuda_compute_capability": "{major: 9 feature_extension: ACCELERATED_FEATURES}",
@@ -86,11 +88,19 @@ class Target:
 
     def compile(self, lowered, options):
         """Compile a program that was lowered for this platform on the CPU's devices. Its text names none of them."""
+        if isinstance(lowered, Replicated):
+            devices = self.devices[: len(lowered.devices)]
+            settings = compiler.get_compile_options(len(devices), 1, np.array(devices), env_options_overrides=options)
+            return self._compiled(lowered, devices, settings)
         arguments = lowered._lowering.compile_args
         devices = self.devices[: arguments["num_devices"]]
         settings = compiler.get_compile_options(1, len(devices), np.array([devices]), env_options_overrides=options)
         is_free = [isinstance(each, UnspecifiedValue) for each in arguments["out_shardings"]]
         settings.executable_build_options.allow_spmd_sharding_propagation_to_output = is_free
+        return self._compiled(lowered, devices, settings)
+
+    @staticmethod
+    def _compiled(lowered, devices, settings):
         places = xla_client.DeviceList(tuple(devices))
         return Compiled(devices[0].client.compile(lowered.compiler_ir(), places, settings))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 _HEADER = re.compile(r"(ENTRY )?%(\S+) \(.*\{")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?")
+_COLLECTIVE = re.compile("all-gather|all-reduce|reduce-scatter")
 _NO_KERNEL = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "add-dependency", "opt-barrier"}
 
 
@@ -71,6 +72,22 @@ class Module:
         libraries = [each for each in self.find("custom-call") if re.match(r"__cublas|__cudnn\$conv", each.target)]
         products = libraries + self.find("dot", "convolution")
         return {each: [self.by_name[name].dtype for name in each.operands[:2]] for each in products}
+
+    def transfers(self):
+        """Return, for each collective in the order of their starts, its kind and the products that run meanwhile."""
+        entry, products, found = self.computations["entry"], {*self.products(), *self.attention_calls()}, []
+        ends = {each.operands[0]: place for place, each in enumerate(entry) if each.opcode.endswith("-done")}
+
+        def with_parts(each):
+            return [each, *(self.computations[each.callee("calls")] if "calls=" in each.attributes else ())]
+
+        for place, each in enumerate(entry):
+            if kind := next(filter(None, (_COLLECTIVE.match(part.opcode) for part in with_parts(each))), None):
+                is_async = each.name in ends and '"is_sync":true' not in each.attributes
+                meanwhile = entry[place + 1 : ends[each.name]] if is_async else []
+                if not each.opcode.endswith("-done"):
+                    found.append((kind[0], sum(not products.isdisjoint(with_parts(other)) for other in meanwhile)))
+        return found
 
     def attention_calls(self):
         return [each for each in self.find("custom-call") if each.target.startswith("__cudnn$fmha")]

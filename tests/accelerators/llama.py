@@ -9,9 +9,10 @@ from unittest import mock
 import jax
 import numpy as np
 import torch
-from accelerators import hlo, stand_in
+from accelerators import hlo, one_rank, stand_in
 from accelerators.compilers import H100
-from transformers import LlamaConfig, LlamaForCausalLM
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import LlamaConfig, LlamaForCausalLM, masking_utils
 
 import torch_pjrt
 from torch_pjrt import spmd
@@ -26,6 +27,15 @@ MOST_BESIDE_JAX = {"memory": 1.0, "kernels": 1.1, "cycles": 1.15}
 # What a program may use. JAX takes three quarters of a GPU unless it is told otherwise.
 USABLE_BYTES = {"tpu": 15.75 * GIB, "cuda": 0.75 * H100["device_memory_size"]}
 TOKENS = {"tpu": 2048, "cuda": 4096}
+MOST_BESIDE_SPMD = 1.2
+_SIZES_OF_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+_MOST_EXPOSED = 2  # the first gathers and the last reductions have no arithmetic to go with
 _LARGEST_REAL = 1 << 16  # elements
 
 
@@ -40,7 +50,8 @@ class _Unrun:
         return next(each.on_target for each in stand_in.built if each.on_cpu is self._compiled).memory_analysis()
 
     def __call__(self, *arguments):
-        if all(each.size <= _LARGEST_REAL for each in (*arguments, *self.out_info)):
+        is_small = all(each.size <= _LARGEST_REAL for each in (*arguments, *self.out_info))
+        if is_small and isinstance(self._compiled, jax.stages.Compiled):
             return self._compiled(*arguments)
         return [each if each.size > _LARGEST_REAL else self._passed(each) for each in self.out_info]
 
@@ -50,7 +61,7 @@ class _Unrun:
         return client.put(np.full(result.shape, filler, result.dtype), result.sharding)
 
 
-def _step_programs(target, config, batch, make_mesh=None, autocast=False, recomputes=False):
+def _step_programs(target, config, batch, make_mesh=None, autocast=False, recomputes=False, wrap=None):
     """Of a step that is not the first, as one region. A value that transformers reads cuts it in two."""
     with stand_in.standing_in_for(target):
         compile_twice = executables._compile
@@ -61,6 +72,7 @@ def _step_programs(target, config, batch, make_mesh=None, autocast=False, recomp
         ):
             with torch.device("meta"):
                 model = LlamaForCausalLM(config)
+            model = wrap(model) if wrap else model
             model.to_empty(device="xla").train()
             tokens = torch.zeros(batch, dtype=torch.int64).to("xla")
             if make_mesh:
@@ -128,8 +140,7 @@ def beside_jax(target):
 
 def eight_billion(target, recomputes):
     """Float32 weights and AdamW, fully sharded, under bfloat16 autocast, with one sequence on each chip."""
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-    config = LlamaConfig(vocab_size=128256, num_hidden_layers=32, use_cache=False, **sizes)
+    config = LlamaConfig(num_hidden_layers=32, use_cache=False, **_SIZES_OF_8B)
     batch, make_mesh = (target.chips, TOKENS[target.platform]), lambda: spmd.Mesh(target.chips, "data")
     programs, model = _step_programs(target, config, batch, make_mesh, autocast=True, recomputes=recomputes)
     peak, usable = _peak_memory(programs), USABLE_BYTES[target.platform]
@@ -140,8 +151,33 @@ def eight_billion(target, recomputes):
     return int(sum(peak.values()) > usable)
 
 
+def fully_sharded(target, layers=32):
+    """torch's `fully_shard` in bfloat16, with a rank for each chip, beside `spmd` under autocast."""
+    config, tokens = LlamaConfig(num_hidden_layers=layers, use_cache=False, **_SIZES_OF_8B), TOKENS[target.platform]
+
+    def wrap(model):
+        policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+        return [fully_shard(part, mp_policy=policy) for part in (*model.model.layers, model)][-1]
+
+    # transformers would read whether the batch is of packed sequences, which cuts the step.
+    with mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None):
+        with one_rank.among(target.chips):
+            (ours,), _ = _step_programs(target, config, (1, tokens), wrap=wrap)
+        make_mesh = functools.partial(spmd.Mesh, target.chips, "data")
+        theirs, _ = _step_programs(target, config, (target.chips, tokens), make_mesh, autocast=True)
+    size, other = sum(_memory(ours).values()), sum(_peak_memory(theirs).values())
+    print(f"{layers} layers of the 8B model: one program of {size / GIB:.2f} GiB a chip, and {other / GIB:.2f} by spmd")
+    transfers, is_short = hlo.Module(ours).transfers() if target.platform == "cuda" else [], False
+    for kind in sorted({kind for kind, _ in transfers}):
+        meanwhile = [products for each, products in transfers if each == kind]
+        print(f"{sum(map(bool, meanwhile))} of {len(meanwhile)} of the kind {kind} have products between start and end")
+        is_short |= meanwhile.count(0) > _MOST_EXPOSED
+    return int(is_short or size > MOST_BESIDE_SPMD * other)
+
+
 REPORTS = {
     "beside-jax": beside_jax,
     "8b": functools.partial(eight_billion, recomputes=False),
     "8b-checkpointed": functools.partial(eight_billion, recomputes=True),
+    "fully-shard": fully_sharded,
 }

@@ -20,6 +20,7 @@ from jax._src.pallas.mosaic import tpu_info
 from jax.interpreters import mlir
 
 from torch_pjrt._runtime import client, executables, platform
+from torch_pjrt._runtime.replicas import Replicated
 
 _QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}  # the CPU platform only has to get the values right
 _TPU_INFO = tpu_info.get_device_kind.__module__  # later releases of JAX define it in another module
@@ -49,9 +50,10 @@ built: list[Built] = []
 refused: list[Exception] = []  # the device halves such a program, so that nothing else may show it
 
 
-def build(target, traced, compile_on_cpu, options):
+def build(target, traced, compile_on_cpu, options, replicas=()):
     on_cpu = compile_on_cpu()
     lowered = traced.lower(lowering_platforms=(target.platform,))
+    lowered = Replicated(lowered, replicas) if replicas else lowered
     text = lowered.as_text()
     for what, pattern in _REFUSED_BY_TPU.items() if target.platform == "tpu" and not target.compiler else ():
         if re.search(pattern, text):
@@ -73,9 +75,10 @@ def standing_in_for(target):
 
     def compile_twice(lowered, options):
         on_cpu = functools.partial(compile_on_cpu, lowered, options | _QUICK_TO_COMPILE)
+        single, replicas = (lowered.single, lowered.devices) if isinstance(lowered, Replicated) else (lowered, ())
         try:
             with client.numerics():
-                built.append(build(target, traces.pop(id(lowered)), on_cpu, options))
+                built.append(build(target, traces.pop(id(single)), on_cpu, options, replicas))
         except Exception as error:
             refused.append(error)
             raise

@@ -106,7 +106,7 @@ def run(seed, steps):
             odd[chance.randrange(size), chance.randrange(TURNS)] = chance.choice(EVENTS[:5])
         pending.PATROL_SECONDS = 0.02 if event == "waits" else 1
         if event in ("has a bad index", "skips"):
-            with pytest.raises((IndexError, dist.DistBackendError), match=r"out of|ranks differ"):  # noqa: PT012
+            with pytest.raises((IndexError, dist.DistBackendError), match=r"out of|ranks differ"):
                 on_device(turns, rows[rank].to("xla"), odd, None)
                 dist.barrier(GROUPS[0])
             recover()

@@ -5,7 +5,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support import run_python
 
 from torch_pjrt._distributed import collectives
@@ -23,8 +22,8 @@ def test_collectives_objects_and_subgroups(run_ranks):
 )
 def test_no_collective_takes_64_bit_integers(collective, option):
     """DDP starts by sending some, and a TPU refuses such collectives."""
-    sharding = NamedSharding(Mesh(np.array(jax.devices()), collectives.AXIS), PartitionSpec(collectives.AXIS))
-    program = collectives.program(getattr(collectives, collective), option, (4,), np.dtype(np.int64), ((1,),), sharding)
+    devices = tuple(jax.devices())
+    program = collectives.program(getattr(collectives, collective), option, (4,), np.dtype(np.int64), ((1,),), devices)
     results = re.findall(r"= (.*) (?:all-reduce|all-gather|all-to-all|reduce-scatter)\(", program.as_text())
     assert set(re.findall(r"(\w+)\[", " ".join(results))) == {"u32"}
 

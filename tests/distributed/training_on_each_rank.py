@@ -80,7 +80,7 @@ def ranks_differ_at_random(kind, chance):
 
 def a_rank_misses_a_backward_pass(training):
     """No weight changes, and DDP's buckets can be used again."""
-    with pytest.raises(dist.DistBackendError, match="The ranks differ"):  # noqa: PT012
+    with pytest.raises(dist.DistBackendError, match="The ranks differ"):
         if rank == 1:
             dist.barrier()
         training.model(torch.ones(6, 8).to("xla")).sum().backward()
@@ -94,6 +94,30 @@ def a_rank_misses_a_backward_pass(training):
     training.check()
 
 
+def ranks_that_differ_only_at_the_ends_of_a_step_share_the_rest():
+    """The shards are uneven, and one rank alone reads the mean loss."""
+    torch.manual_seed(0)
+    host = nn.Sequential(nn.Linear(8, 5), nn.Tanh(), nn.Linear(5, 3))
+    model = copy.deepcopy(host).to("xla")
+    for part in (model[0], model[2], model):
+        fully_shard(part)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.05) for each in (model, host)]
+    for _ in range(6):
+        before, batch = torch_pjrt.metrics().executions, torch.randn(size, 4, 8)
+        losses = [model(batch[rank].to("xla")).square().mean(), host(batch).square().mean()]
+        for loss, optimizer in zip(losses, optimizers):
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if loss.is_xla:
+                programs = torch_pjrt.metrics().executions - before
+        dist.all_reduce(mean := losses[0].detach())
+        mean /= size
+        assert rank or mean.item() == pytest.approx(losses[1].item(), rel=1e-5)
+    assert programs == (3 if rank else 2)
+
+
+ranks_that_differ_only_at_the_ends_of_a_step_share_the_rest()
 for kind in os.environ["KINDS"].split(","):
     training = ranks_differ_at_random(kind, random.Random(f"{kind} {os.environ['SEEDS']}"))
     if kind == "ddp":

@@ -63,7 +63,7 @@ def connect(processes: Sequence[int], seconds: float) -> None:
 
 def send(process: int, label: str, contents: str, array: np.ndarray | None) -> None:
     """Return once the data has left. The receiver need not have asked for it."""
-    data = None if array is None else np.require(array, requirements="CW").reshape(-1).view(np.uint8)
+    data = None if array is None else np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
     if process == jax.process_index():
         return _sort(Message(process, label, contents, None if data is None else data.copy()))
     route = _routes[process]

@@ -1,7 +1,7 @@
 """Runs a job that has collectives. Callers hold the device's lock.
 
-If every rank holds the same job, it is one program. Otherwise it is split at its collectives, each of which is then a
-program of its own. Both ways make the same calls in the same order, so ranks may differ at any time.
+If every rank holds the same job, it is one program. If not, they try again without its ends. Else it is split at its
+collectives, each a program of its own. All ways make the same calls in one order, so ranks may differ at any time.
 """
 
 import copy
@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from torch_pjrt._cache import Cache
 from torch_pjrt._execute import compiling, launching, placement, recovery, scheduling
-from torch_pjrt._execute.jobs import Job
+from torch_pjrt._execute.jobs import Job, Kind
 from torch_pjrt._execute.state import MOST_PROGRAMS, Queue
 from torch_pjrt._execute.values import Failure, poison
 from torch_pjrt._ir.graph import Graph, Key
@@ -85,7 +85,7 @@ class Joints:
     """What a device remembers of jobs with collectives."""
 
     steps: Cache[tuple[Key, frozenset[int]], _Step] = field(default_factory=lambda: Cache(MOST_PROGRAMS))
-    splits: Cache[Graph, parts.Split] = field(default_factory=lambda: Cache(_MOST_SPLITS))
+    splits: Cache[tuple[Graph, Any], parts.Split] = field(default_factory=lambda: Cache(_MOST_SPLITS))
     recent: Cache[int, deque[int]] = field(default_factory=lambda: Cache(MOST_PROGRAMS))  # graphs' hashes, by their ops
     offers: dict[Queue, _Offer] = field(default_factory=dict)
 
@@ -146,7 +146,7 @@ def _make(queue: Queue, offer: _Offer) -> bool:
     if program is not None and not memory.is_free(program.needs, program.devices):
         return bool(queue.flights) or _split(queue, job, "its one program needs more memory than is free")
     name = step.program_name if program is not None and program.numbers.fits(job.numbers) else None
-    constants = functools.partial(_constants, job.graph, job.numbers, program and program.numbers)
+    constants = functools.partial(_constants, job.graph, job.numbers, None if program is None else program.numbers)
     offer.answer = step.groups[0].offer(step.groups, step.name, name, constants)
     return False
 
@@ -174,6 +174,8 @@ def _act_on_answer(queue: Queue, offer: _Offer, answer: Future[Terms | bool]) ->
         return False
     if (terms := answer.result()) is True:
         return _launch(queue, offer)
+    if terms is False and offer.job.kind is Kind.RECORDED:
+        return _split(queue, offer.job, "the ranks may differ only at its ends", collectives.trimmed)
     if terms is False or offer.is_last:
         return _split(queue, offer.job, "the ranks hold different work")
     job, step = offer.job, offer.step
@@ -205,11 +207,11 @@ def _launch(queue: Queue, offer: _Offer) -> bool:
     return False
 
 
-def _split(queue: Queue, job: Job, reason: str) -> bool:
+def _split(queue: Queue, job: Job, reason: str, how: Callable[[Graph], parts.Split] = collectives.apart) -> bool:
     known, graph = queue.state.joints, job.graph
     known.offers.pop(queue, None)
     model = graph.like or graph
-    split = known.splits.find(model) or known.splits.put(model, collectives.apart(model))
+    split = known.splits.find((model, how)) or known.splits.put((model, how), how(model))
     if graph is not model:
         split = copy.copy(split)
         resized = [part.graph.resized(tuple([graph.plans[i] for i in part.positions])) for part in split.parts]
@@ -217,6 +219,6 @@ def _split(queue: Queue, job: Job, reason: str) -> bool:
     schedule = Parts(reason, split)
     if events.schedule_listeners:
         events.report("schedule", f"{len(graph.plans)} ops: {schedule}", job.line(-1))
-    job.cut = job.cut._replace(is_for_collective=True)
+    job.cut = job.cut._replace(is_for_collective=how is collectives.apart)
     queue.replace(0, job.in_parts(schedule))
     return False

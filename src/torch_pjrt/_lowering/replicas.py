@@ -51,7 +51,8 @@ class Groups:
 def _lower(context: Any, x: Any, *, kind: str, rows: Rows, length: int) -> Any:
     element = x.type.element_type
     result = ir.RankedTensorType.get([length, *x.type.shape[1:]], element)
-    groups, first = ir.DenseIntElementsAttr.get(np.array(rows, np.int64)), mlir.i64_attr(0)
+    table: Any = np.array(rows, np.int64)
+    groups, first = ir.DenseIntElementsAttr.get(table), mlir.i64_attr(0)
     if kind == "all_gather":
         return stablehlo.AllGatherOp([result], [x], first, groups).results
     if kind == "all_to_all":

@@ -62,6 +62,19 @@ def _preparation(statements: Sequence[Statement]) -> tuple[int, list[int]]:
     return start, sorted(needed)
 
 
+def trimmed(graph: Graph) -> parts.Split:
+    """Return parts for the first nodes that no collective needs, for those up to the last collective, and for the rest.
+
+    Ranks often differ only there: in what they do with the last step's loss, or in the sizes of the shards they update.
+    """
+    needed, first, end = set[int](), 0, 0
+    for plan, sources, _, position, outputs, _ in reversed(list(graph.statements())):
+        if plan.is_collective or not needed.isdisjoint(outputs):
+            needed.update(sources)
+            first, end = position, end or position + 1
+    return parts.split_at(graph, [edge for edge in (first, end) if 0 < edge < len(graph.plans)])
+
+
 def apart(graph: Graph) -> parts.Split:
     """Return a part for each collective, and one for each stretch between them.
 

@@ -1,6 +1,7 @@
 """Bytes between the processes of a JAX cluster, on torch's gloo. A call to the coordinator costs far more."""
 
 import contextlib
+import functools
 import json
 import socket
 import threading
@@ -32,7 +33,7 @@ class Links:
         self._ranks = {process: rank for rank, process in enumerate(processes)}
         self._store = _Store(f"torch_pjrt/{purpose}/{hash(tuple(processes))}", seconds)
         options = internals.GlooOptions()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=_own_address())]
+        options._devices = [_interface()]
         options._threads, options._timeout = 1, _duration(seconds)
         self._gloo: Any = dist.ProcessGroupGloo(self._store, self._ranks[jax.process_index()], len(processes), options)  # type: ignore[call-overload, arg-type, unused-ignore]
 
@@ -110,10 +111,11 @@ class _Store(dist.Store):
             self.get(key)
 
 
-def _own_address() -> str:
-    """Return the address of the interface that leads to the coordinator."""
+@functools.cache
+def _interface() -> Any:
+    """Return gloo's device for the interface that leads to the coordinator."""
     host, _, port = str(internals.cluster_state.coordinator_address).rpartition(":")
     family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as route:
         route.connect(address)  # only looks the route up: nothing is sent
-        return route.getsockname()[0]
+        return dist.ProcessGroupGloo.create_device(hostname=route.getsockname()[0])
