@@ -2,6 +2,8 @@
 
 import math
 import os
+import threading
+from datetime import timedelta
 
 import pytest
 import torch
@@ -147,6 +149,40 @@ def the_host_goes_on():
     check(doubled, data(1) * 18)
 
 
+def the_host_goes_on_until_it_has_waited():
+    """Also in a loop, where the step would become one program."""
+    for step in range(4):
+        if rank == 1:
+            dist.recv(torch.empty(1), 0)
+        work = dist.all_reduce(many := data(rank).to("xla").repeat(4, 1), async_op=True)
+        assert torch.ones(1, device="xla").item() == 1
+        if rank == 0:
+            dist.send(torch.ones(1), 1)
+        assert work.wait(timedelta(minutes=5) if step else None)
+        check(many, data(1).repeat(4, 1) * 3)
+
+
+def threads_keep_one_order():
+    first, second = (data(rank).to("xla").repeat(count, 1) for count in (4, 5))
+    dist.all_reduce(first)
+    if rank:
+        dist.all_reduce(second)
+    else:
+        (thread := threading.Thread(target=dist.all_reduce, args=[second])).start()
+        thread.join()
+    check([second, first], [data(1).repeat(count, 1) * 3 for count in (5, 4)])
+
+
+def results_that_are_dropped_or_index():
+    dist.all_reduce(indices := torch.full([20], 1).to("xla"))
+    with pytest.raises(IndexError):  # the host knew them only as they were
+        data(0).to("xla")[indices].cpu()
+    dist.all_reduce(kept := torch.ones(20, device="xla"))
+    if rank:
+        del kept
+    torch.xla.synchronize()
+
+
 def ranks_that_differ_all_get_an_error():
     for odd_call in (
         lambda x: dist.all_reduce(x[:1]),
@@ -214,6 +250,9 @@ subgroups()
 gloo_refuses_the_device()
 bad_calls_leave_the_group_working()
 the_host_goes_on()
+the_host_goes_on_until_it_has_waited()
+threads_keep_one_order()
+results_that_are_dropped_or_index()
 ranks_that_differ_all_get_an_error()
 ddp_options()
 assert not torch_pjrt.metrics().fallbacks, torch_pjrt.metrics().fallbacks

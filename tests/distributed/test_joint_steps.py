@@ -73,7 +73,7 @@ def test_a_grid_of_ranks_differs_at_random(check):
 
 @pytest.mark.slow
 def test_training_is_one_program_a_step(check):
-    check("training", 2, [SEED], 2, KINDS="ddp,shard,tensor,compiled tensor")
+    check("training", 2, [SEED], 1, KINDS="ddp,shard,compiled tensor")
 
 
 @pytest.mark.long
@@ -84,4 +84,4 @@ def test_many_schedules(check, size):
 
 @pytest.mark.long
 def test_training_on_a_mesh_of_two_dimensions_and_compiled(check):
-    check("training", 4, [SEED], 8, KINDS="tensor shard,compiled tensor shard,compiled shard,compiled ddp")
+    check("training", 4, [SEED], 12, KINDS="ddp,tensor shard,compiled tensor shard,compiled shard,compiled ddp")

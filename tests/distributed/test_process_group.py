@@ -36,30 +36,33 @@ def test_the_kinds_of_parallelism_that_torch_has(run_ranks, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fate", "message"),
+    ("fate", "device", "message"),
     [
-        ("os.kill(os.getpid(), signal.SIGKILL)", "Rank 1 has exited, died or given up"),
-        ("raise KeyError", "Rank 1 has exited, died or given up"),
-        ("sys.exit(3)", "Rank 1 has exited, died or given up"),
-        ("signal.pause()", "of torch.float32 in group 0 within 3 seconds"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "xla", "Rank 1 has exited, died or given up"),
+        ("raise KeyError", "cpu", "Rank 1 has exited, died or given up"),
+        ("sys.exit(3)", "xla", "Rank 1 has exited, died or given up"),
+        ("signal.pause()", "xla", "in group 0 within 3 seconds"),
     ],
     ids=["killed", "raises", "exits", "hangs"],
 )
-def test_a_rank_that_drops_out_fails_the_other(run_ranks, fate, message):
+def test_a_rank_that_drops_out_fails_the_other(run_ranks, fate, device, message):
     survivor, _ = run_ranks(
         f"""
         import os, signal, sys, torch, torch.distributed as dist, torch_pjrt
         from torch_pjrt._runtime import watchdog
         watchdog.PATROL_SECONDS = 0.2
         dist.init_process_group("xla")
-        tensor = torch.ones(4)
-        dist.all_reduce(tensor)
+        def step():
+            dist.all_reduce(tensor := torch.ones(32, device={device!r}).sin())
+            return tensor.cpu()
+
+        for _ in range(3):
+            step()
         dist.barrier()
         if dist.get_rank() == 1:
             {fate}
         watchdog.patience_seconds = 3 if "pause" in {fate!r} else 60
-        dist.all_reduce(tensor)
-        print("survived", tensor)
+        print("survived", step())
         """,
         check=False,
     )

@@ -45,7 +45,8 @@ class Training:
         """Return how many programs it was."""
         before, is_odd = torch_pjrt.metrics().executions, rank == odd
         is_short = [event == "has a short batch" and each == odd // self.splits for each in range(self.data.size())]
-        batches = [torch.randn(6 - each, 8) for each in is_short]
+        lengths = torch.randint(7, 40, [len(is_short)]) if event == "has other lengths" else [6 - n for n in is_short]
+        batches = [torch.randn(int(length), 8) for length in lengths]
         (sum(self.host(batch).square().mean() for batch in batches) / len(batches)).backward()
         output = self.model(batches[self.data.get_local_rank()].to("xla"))
         if is_odd and event == "reads in the forward pass":
@@ -73,6 +74,8 @@ def ranks_differ_at_random(kind, chance):
     events = [] if "compiled" in kind else [*EVENTS, *chance.choices([None, *EVENTS], k=int(os.environ["STEPS"]))]
     for event in chance.sample(events, len(events)):
         training.step(event, chance.randrange(size))
+    for _ in range(int(os.environ["STEPS"]) * bool(events)):
+        training.step("has other lengths")
     assert [training.step() for _ in range(2)][-1] == 1
     training.check()
     return training

@@ -24,14 +24,14 @@ class Asked(Protocol):
 def answer(
     groups: Sequence[Asked], job: str, program: str | None, constants: Callable[[], dict[int, Any]]
 ) -> Terms | bool:
-    if (facts := _ask_all(groups, f"the step {job}", {"program": program})) is None:
+    if (facts := _ask_all(groups, f"a step with collectives ({job})", {"program": program})) is None:
         return False
     if facts["program"] is not None:
         return True
     mine = constants()
     facts = {f"number {index}": None if number is None else repr(number) for index, number in mine.items()}
     facts[f"device {client.devices()[0].id}"] = [[device.id for device in group.devices] for group in groups]
-    if (facts := _ask_all(groups, f"the terms of the step {job}", facts)) is None:
+    if (facts := _ask_all(groups, f"the compile of a step with collectives ({job})", facts)) is None:
         return False
     table = {int(name.split()[1]): fact for name, fact in facts.items() if name.startswith("device")}
     if not all(member in table for row in table.values() for group in row for member in group):
@@ -46,6 +46,6 @@ def answer(
 
 def _ask_all(groups: Sequence[Asked], call: str, facts: Any) -> Any:
     for place, group in enumerate(groups):
-        if (facts := group.ask(f"{call}, part {place}", facts)) is None:
+        if (facts := group.ask(f"{call}, in round {place},", facts)) is None:
             break
     return facts

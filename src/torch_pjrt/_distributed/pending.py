@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
@@ -30,7 +30,10 @@ def can_record(tensor: Tensor, outputs: Sequence[Tensor]) -> bool:
     return all(each.device == _DEVICE and each.numel() for each in (tensor, *outputs))
 
 
-def record(group: Any, name: str, function: Collective, option: Any, tensor: Tensor, outputs: Sequence[Tensor]) -> None:
+def record(
+    group: Any, name: str, function: Collective, option: Any, tensor: Tensor, outputs: Sequence[Tensor]
+) -> Callable[[], None]:
+    """Record a collective, and return what is to be called once the caller waits for it."""
     global _owner
     if (me := recorder.current()).captures:
         me.cut("a collective was called")  # it raises
@@ -48,6 +51,7 @@ def record(group: Any, name: str, function: Collective, option: Any, tensor: Ten
     plan = collective(name, group, function, option, sharding.view_of(source), tuple(map(sharding.view_of, targets)))
     with queue.state.lock:
         queue.awaits_collectives = True
+        queue.unawaited.add(place := tape.start + len(tape))
         native.record(plan, storages)
         queue.awaits_collectives = len(tape) > 0  # recording can cut
     for output, target, storage in zip(outputs, targets, storages[1:]):
@@ -58,6 +62,7 @@ def record(group: Any, name: str, function: Collective, option: Any, tensor: Ten
     # Only some ranks may read the sum of a loss. The others would make it the start of their next step.
     if is_first and function is all_reduce and tensor.numel() <= _LARGEST_METRIC and me.rules.automatic_cuts:
         start("a few numbers were reduced")
+    return functools.partial(queue.unawaited.discard, place)
 
 
 def _is_plain(tensor: Tensor) -> bool:

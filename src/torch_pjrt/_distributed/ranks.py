@@ -77,8 +77,7 @@ class Ranks:
         if self._out_of_step is not None:
             raise self._out_of_step.exception()
         if pending.can_record(tensor, outputs):
-            pending.record(self, name, collective, option, tensor, outputs)
-            return Work.recorded(outputs)
+            return Work.recorded(outputs, [pending.record(self, name, collective, option, tensor, outputs)])
         pending.start("a collective on the host's tensors follows", may_join=True)
         source = Source.of(tensor, "a collective was called", any(output is tensor for output in outputs))
         work = Work(outputs)

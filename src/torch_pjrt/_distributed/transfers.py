@@ -54,6 +54,7 @@ class Work(dist.Work):
         self.transfer = Transfer(Targets([expecting(self._stand_in(each)) for each in tensors if each.numel()]))
         self.ended = self.transfer.ended
         self._is_pending = False
+        self._on_wait: Sequence[Callable[[], None]] = ()
         self._tensors, self._blocks = list(tensors), blocks or not all(tensor.is_xla for tensor in tensors)
 
     def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -73,10 +74,12 @@ class Work(dist.Work):
             tensor.data.copy_(whole)  # as with other backends, autograd does not see the write
 
     @classmethod
-    def recorded(cls, tensors: Sequence[torch.Tensor], blocks: bool = False) -> "Work":
+    def recorded(
+        cls, tensors: Sequence[torch.Tensor], on_wait: Sequence[Callable[[], None]], blocks: bool = False
+    ) -> "Work":
         """Its collective is on the tape, and stays there unless somebody asks for its end."""
         work = cls(blocks=blocks)
-        work._tensors, work._is_pending = list(tensors), True
+        work._tensors, work._is_pending, work._on_wait = list(tensors), True, on_wait
         return work
 
     def _hasten(self) -> Future[Failure | None]:
@@ -90,7 +93,7 @@ class Work(dist.Work):
         """It ends once its parts have."""
         blocks = any(part._blocks for part in parts)
         if any(part._is_pending for part in parts):
-            return cls.recorded(tensors, blocks)
+            return cls.recorded(tensors, [call for part in parts for call in part._on_wait], blocks)
         work = cls(blocks=blocks)
         work._tensors = list(tensors)
         # A future keeps its callbacks, so one that held a work would keep its tensors until the cycle is collected.
@@ -105,6 +108,8 @@ class Work(dist.Work):
     @hidden_from_dynamo
     def wait(self, timeout: timedelta | None = None) -> bool:
         """With a timeout, it does wait on the host."""
+        for call in self._on_wait:
+            call()
         self.record_copies()
         if self._blocks or timeout:
             self._block(timeout.total_seconds() if timeout else None)

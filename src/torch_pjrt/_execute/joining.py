@@ -92,8 +92,16 @@ class Joints:
 
 def start_alone(queue: Queue, job: Job) -> None:
     collectives.groups_of(job.graph)[0].start_alone(queue, job)
+    _take_unawaited(queue, job)
     queue.jobs.popleft()
     native.stop_reading(job.inputs)
+
+
+def _take_unawaited(queue: Queue, job: Job) -> bool:
+    """Return whether the job has such a collective. Other ranks may then need this host to go on before they join."""
+    found = {place for place in list(queue.unawaited) if place <= job.cut.start + job.places[-1]}
+    queue.unawaited -= found
+    return bool(found)
 
 
 def advance(queue: Queue, job: Job) -> bool:
@@ -112,7 +120,9 @@ def advance(queue: Queue, job: Job) -> bool:
 def _begun(queue: Queue, job: Job, known: Joints) -> _Offer | str:
     """Return the job's offer, or why it makes none."""
     graph, policy = job.graph, scheduling.policy()
-    if job.cut.is_for_collective or settings.checks:
+    if settings.checks:
+        return "TORCH_PJRT_CHECK compares only one rank's own work"
+    if _take_unawaited(queue, job) or job.cut.is_for_collective:
         return "the host is not to wait for the other ranks"
     recent = known.recent.find(graph.ops) or known.recent.put(graph.ops, deque(maxlen=policy.recent_joint_runs))
     recent.append(hash(graph))

@@ -56,6 +56,7 @@ class Queue:
         self.failed_at = 0  # by the count of nodes that the thread had recorded
         self.progress: Progress | None = None  # while it waits for the compiler
         self.awaits_collectives = False  # whether its thread's tape has any
+        self.unawaited: set[int] = set()  # the places in its recording of those that nobody has called `wait` for
 
     def fail(self, failure: Failure, when: int) -> None:
         native.forget_contents()  # some writes that the host has followed may not be made
