@@ -70,7 +70,7 @@ class Training:
 
 def ranks_differ_at_random(kind, chance):
     training = Training(kind)
-    assert [training.step() for _ in range(4)][-1] == 1
+    assert [training.step() for _ in range(8)][-1] == 1
     events = [] if "compiled" in kind else [*EVENTS, *chance.choices([None, *EVENTS], k=int(os.environ["STEPS"]))]
     for event in chance.sample(events, len(events)):
         training.step(event, chance.randrange(size))
