@@ -78,11 +78,11 @@ def standing_in_for(target):
         single, replicas = (lowered.single, lowered.devices) if isinstance(lowered, Replicated) else (lowered, ())
         try:
             with client.numerics():
-                built.append(build(target, traces.pop(id(single)), on_cpu, options, replicas))
+                built.append(done := build(target, traces.pop(id(single)), on_cpu, options, replicas))
         except Exception as error:
             refused.append(error)
             raise
-        return built[-1].on_cpu
+        return done.on_cpu  # another thread may have built one since
 
     def interpreted(context, *arrays, interpret, **parameters):
         return pallas_call._pallas_call_lowering(context, *arrays, interpret=interpret or True, **parameters)

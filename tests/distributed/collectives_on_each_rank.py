@@ -67,6 +67,8 @@ def dtypes_and_layouts():
         summed, sent = data(rank, dtype).to("xla"), data(rank, dtype).to("xla")
         dist.all_reduce(summed)
         dist.broadcast(sent, 1)
+        dist.scatter(row := sent.new_empty(2), list(sent) if rank == 2 else None, 2)
+        check(row, data(1, dtype)[rank])
         check([summed, sent], [data(0, dtype) + data(1, dtype) + data(2, dtype), data(1, dtype)])
     base = data(rank).to("xla")
     dist.all_reduce(base[:, 1])

@@ -100,10 +100,14 @@ def _only_at(ranks: Groups, root: int, bits: Array) -> Array:
 
 def broadcast(ranks: Groups, x: Array, root: int) -> Array:
     """Sum the root's bits and zeros, as a sum of numbers would turn -0.0 into 0.0."""
+    if x.dtype == np.float64:  # a TPU has no bits of those
+        return jnp.split(ranks.gathered(x), ranks.size)[root]
     return _as_bits(lambda bits: ranks.sum(_only_at(ranks, root, bits)), x)
 
 
 def scatter(ranks: Groups, x: Array, root: int) -> Array:
+    if x.dtype == np.float64:
+        return jnp.split(ranks.swapped(x), ranks.size)[root]
     return _as_bits(lambda bits: ranks.scattered_sum(_only_at(ranks, root, bits)), x)
 
 
