@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import json
+import os
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -33,7 +34,8 @@ class Links:
         self._ranks = {process: rank for rank, process in enumerate(processes)}
         self._store = _Store(f"torch_pjrt/{purpose}/{hash(tuple(processes))}", seconds)
         options = internals.GlooOptions()
-        options._devices = [_interface()]
+        with yielding_threads():
+            options._devices = [_interface()]
         options._threads, options._timeout = 1, _duration(seconds)
         self._gloo: Any = dist.ProcessGroupGloo(self._store, self._ranks[jax.process_index()], len(processes), options)  # type: ignore[call-overload, arg-type, unused-ignore]
 
@@ -64,6 +66,20 @@ class Links:
         for process in self.others:
             with contextlib.suppress(RuntimeError):
                 self.read(process, 1, 0, _NEVER_SENT)
+
+
+@contextlib.contextmanager
+def yielding_threads() -> Iterator[None]:
+    """Threads that start in here never take a core from a running thread when they wake.
+
+    gloo's reader spins until it gets a lock, which the thread that it has just displaced may hold.
+    """
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            stack.callback(os.sched_setscheduler, 0, policy, priority)
+        yield
 
 
 def wait_for(sends: Sequence[dist.Work], seconds: float) -> None:

@@ -8,6 +8,7 @@ import jax
 
 from torch_pjrt._platforms.cpu import threads
 from torch_pjrt._private import internals
+from torch_pjrt._runtime import links
 
 
 def prepare_client(host: str, port: int, processes_on_these_cores: int) -> None:
@@ -21,7 +22,8 @@ def prepare_client(host: str, port: int, processes_on_these_cores: int) -> None:
         with socket.socket(family, kind) as route:
             route.connect(address)  # only looks the route up: nothing is sent
             where = {"hostname": route.getsockname()[0]}
-    collectives = internals.jaxlib.make_gloo_tcp_collectives(internals.cluster_state.client, **where)  # type: ignore[arg-type]
+    with links.yielding_threads():
+        collectives = internals.jaxlib.make_gloo_tcp_collectives(internals.cluster_state.client, **where)  # type: ignore[arg-type]
 
     def make_client() -> Any:
         with threads.sharing_cores(processes_on_these_cores):
