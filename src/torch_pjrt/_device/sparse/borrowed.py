@@ -13,17 +13,19 @@ _KEEP_ZEROS = """
     tan tanh trunc
 """
 _IN_ANY_LAYOUT = """
-    _nnz _to_dense clone copy_ dense_dim empty.memory_format isinf isnan relu relu_ resize_as_sparse_
-    sparse_dim sum threshold_backward values zero_
+    _to_dense clone copy_ empty.memory_format isinf isnan relu relu_ resize_as_sparse_ sum threshold_backward values
+    zero_
 """
 _IN_COO = """
-    _coalesced_ _dimI _dimV _indices _sparse_broadcast_to _sparse_coo_tensor_with_dims
-    _sparse_coo_tensor_with_dims_and_tensors _values any cat copy_sparse_to_sparse_ empty_like indices is_coalesced
+    _dimI _dimV _sparse_broadcast_to _sparse_coo_tensor_with_dims
+    _sparse_coo_tensor_with_dims_and_tensors any cat copy_sparse_to_sparse_ empty_like indices
     nan_to_num nan_to_num_ nan_to_num.out native_norm native_norm.ScalarOpt_dim_dtype norm.ScalarOpt_dim
     norm.ScalarOpt_dim_dtype permute pow.Tensor_Scalar pow.Tensor_Scalar_out sparse_resize_ sparse_resize_and_clear_
     sum.dim_IntList unsqueeze view_as_complex view_as_real zeros.out
 """
-_IN_COMPRESSED = "ccol_indices col_indices crow_indices fill_.Scalar resize_ row_indices select.int"
+_IN_COMPRESSED = """
+    _nnz ccol_indices col_indices crow_indices dense_dim fill_.Scalar resize_ row_indices select.int sparse_dim
+"""
 
 
 def borrow(name: str, key: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -65,6 +65,7 @@ class Cpu(Platform):
         allocator.release_freed_memory()
 
     def run(self, launch: Callable[[], T], allocated_bytes: int, devices: int) -> T:
+        threads.make_room_for(allocated_bytes)
         is_here = devices == 1 and allocator.prefers_own_thread(allocated_bytes)
         return allocator.on_this_thread(launch) if is_here else launch()
 

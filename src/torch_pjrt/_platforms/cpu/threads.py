@@ -6,6 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
+from torch_pjrt._shim import native
+
+_SMALLEST_SHARED_PROGRAM = 1 << 20  # bytes. A smaller one is not worth starting those threads again.
 _LARGEST_COPIED_ALONE = 32 << 20  # more takes one thread longer than the others would spin
 _THREADS_VARIABLE = "PJRT_NPROC"
 _processes_on_these_cores = 1
@@ -36,3 +39,9 @@ def copy_on_host(target: torch.Tensor, source: torch.Tensor) -> None:
         torch.ops.torch_pjrt.copy_alone.default(target, source)
     else:
         target.copy_(source)
+
+
+def make_room_for(allocated_bytes: int) -> None:
+    """The user's CPU ops, such as those that made a batch, leave OpenMP's threads spinning too."""
+    if allocated_bytes >= _SMALLEST_SHARED_PROGRAM:
+        native.rest_openmp()

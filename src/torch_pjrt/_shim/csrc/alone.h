@@ -5,8 +5,9 @@
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
-// A build of torch may lack either of these.
+// A build of torch may lack any of these.
 extern "C" [[gnu::weak]] void omp_set_num_threads(int);
+extern "C" [[gnu::weak]] int omp_pause_resource_all(int);
 extern "C" [[gnu::weak]] int MKL_Set_Num_Threads_Local(int);
 
 namespace torch_pjrt {
@@ -28,5 +29,11 @@ class Alone {
     if (MKL_Set_Num_Threads_Local) MKL_Set_Num_Threads_Local(blas_threads_);
   }
 };
+
+// Ends the spinning of the threads that have helped this one. Its next parallel op starts them again.
+inline void rest_openmp() {
+  constexpr int kSoft = 1;  // the settings stay
+  if (omp_pause_resource_all) omp_pause_resource_all(kSoft);
+}
 
 }  // namespace torch_pjrt

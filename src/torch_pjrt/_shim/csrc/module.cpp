@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "accelerator.h"
+#include "coordinates.h"
 #include "kernel.h"
 #include "linear.h"
 #include "memory.h"
@@ -206,6 +207,7 @@ static void bind_threads(py::module_& m) {
   m.def("thread_recorder", [] { return py::reinterpret_borrow<py::object>(this_thread.recorder ? this_thread.recorder : Py_None); });
   m.def("adopt_thread", [](py::handle recorder) { return this_thread.recorder = recorder, this_thread.liveness; });
   m.def("switch_tapes", [](bool is_capturing) { this_thread.tapes = {}, this_thread.is_capturing = is_capturing; });
+  m.def("rest_openmp", &rest_openmp, py::call_guard<py::gil_scoped_release>());
   m.def("set_phase", [](int phase) { return std::exchange(this_thread.phase, phase); });
   m.def("intercept", [](int64_t route) { this_thread.intercepted = route; });
 }
