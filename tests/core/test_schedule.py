@@ -197,15 +197,6 @@ def test_a_bucket_has_more_room_if_that_costs_little(width, bound):
     assert str(schedules[3]) == f"padded from 97 to {bound}, as a bucket covers its sizes"
 
 
-def test_a_size_that_wanders_gets_less_headroom_than_one_that_climbs():
-    def bounds(*lengths):
-        device, steady = Device(), (aten("exp", (1 << 24,), (1 << 24,)), (~1,))
-        graphs = [graph_of((chain(length).plans[0], (~0,)), steady, outputs=(0, 1)) for length in lengths]
-        return [device.run(graph, (None, None)) for graph in graphs][-1].bounds
-
-    assert (bounds(500, 510, 520), bounds(510, 520, 500), bounds(300, 520, 500)) == ((5120,), (768,), (1280,))
-
-
 def test_a_loop_whose_count_of_turns_varies_runs_in_blocks_for_good():
     device = Device()
     schedules = [device.run(chain(5, turns)) for turns in (200, 210, 220, 230)]

@@ -144,10 +144,8 @@ def _roomy(costs: _Costs, family: Family, request: Request, policy: Policy) -> S
     most = family.most_with(costs.fit, costs.variables)
     # A size that has often been at its largest, such as a full batch, needs no room above that.
     is_capped = [seen.count(top) > 1 and seen[-1] <= top for seen, top in zip(costs.fit.seen, most)]
-    likely = [_likely_top(seen, top, policy) for seen, top in zip(costs.fit.seen, most)]
     for headroom, growth in [(1, math.inf)] if request.is_preparing else policy.headrooms:
-        reaches = [min(top * headroom, limit) for top, limit in zip(most, likely)]
-        bounds = [top if capped else rounded_up(reach, 4) for top, reach, capped in zip(most, reaches, is_capped)]
+        bounds = [top if capped else rounded_up(top * headroom, 4) for top, capped in zip(most, is_capped)]
         if costs.running(bounds) <= max(growth * costs.running(most), costs.idle // 4):
             break
     # A size that is one more than another, as a cache's is after a token, gets the same bound, to be fed back as it is.
@@ -155,12 +153,3 @@ def _roomy(costs: _Costs, family: Family, request: Request, policy: Policy) -> S
         if all(size + 1 == other for size, other in zip(costs.fit.seen[shorter], costs.fit.seen[longer])):
             bounds[shorter] = bounds[longer] = max(bounds[shorter], bounds[longer])
     return costs.like_inputs(bounds, {bound for bucket in family.buckets for bound in bucket.bounds})
-
-
-def _likely_top(seen: Sequence[int], top: int, policy: Policy) -> float:
-    """A size that climbs can get anywhere. One that wanders, as an expert's share does, stays near its past."""
-    steps = [later - earlier for earlier, later in itertools.pairwise(seen)]
-    climbs = min(steps) >= 0 and (len(steps) > 1 or steps[0] <= policy.longest_step_of_a_climb)
-    if climbs or top < policy.smallest_wandering_size:
-        return math.inf
-    return max(top * policy.headrooms[-1][0], top + policy.spreads_of_headroom * (top - min(seen)))

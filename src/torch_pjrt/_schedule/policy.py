@@ -66,10 +66,6 @@ class Policy:
     recent_runs: int = 128
     # A new bucket reaches above its largest size by the first factor that multiplies its work by no more than this.
     headrooms: tuple[tuple[float, float], ...] = ((8, 1.1), (4, 1.2), (2, 1.35), (1.5, 1.6), (1.25, math.inf))
-    # A size that does not climb gets no more headroom than this many times its spread so far.
-    spreads_of_headroom: int = 3
-    longest_step_of_a_climb: int = 8  # if only one has been seen
-    smallest_wandering_size: int = 128  # a few small sizes can be close by chance
     growth_to_keep_bounds: float = 1.1  # of the work, if that spares padded inputs a copy
     # A tighter bucket is added once it would have saved the work of its compile. These estimate that work.
     tensors_like_compiling_an_op: int = 1000
