@@ -20,9 +20,10 @@ from torch import nn
 
 import torch_pjrt
 
-WIDTH, HEADS, LAYERS, BATCH = 128, 4, 2, 32
+WIDTH, HEADS, LAYERS, BATCH = 256, 4, 2, 32
 SHORTEST, LONGEST = 40, 72
 PROMPTS = ["The statement ", "A class ", "If the value "]
+SAMPLES = 16  # of each prompt, of which one is shown
 T = TypeVar("T")
 
 
@@ -43,7 +44,7 @@ class CharacterModel(nn.Module):
 
 def train(model: nn.Module, batches: list[torch.Tensor], device: str) -> Iterator[float]:
     optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 8e-3, total_steps=len(batches))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=len(batches))
     for batch in batches:
         batch = batch.to(device)
         loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
@@ -57,11 +58,11 @@ def train(model: nn.Module, batches: list[torch.Tensor], device: str) -> Iterato
 
 @torch.no_grad()
 def generate(model: nn.Module, prompt: torch.Tensor, device: str) -> Iterator[int]:
-    text = prompt.to(device)
-    while len(text) < LONGEST:
-        chosen = torch.multinomial((model(text[None])[0, -1] / 0.5).softmax(-1), 1)
-        text = torch.cat([text, chosen])
-        yield chosen.item()
+    texts = prompt.repeat(SAMPLES, 1).to(device)
+    while texts.shape[1] < LONGEST:
+        chosen = torch.multinomial((model(texts)[:, -1] / 0.5).softmax(-1), 1)
+        texts = torch.cat([texts, chosen], 1)
+        yield chosen[0].item()
 
 
 def timed(steps: Iterator[T]) -> Iterator[tuple[T, float]]:
@@ -83,7 +84,7 @@ def report(what: str, lengths: int, on_device: list[float], on_cpu: list[float])
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=200)
     steps = parser.parse_args().steps
     if steps < 5:
         parser.error("--steps must be at least 5")
@@ -104,7 +105,7 @@ def main() -> None:
             print(f"  step {step:3}: length {lengths[step - 1]}, loss {loss:.2f}", flush=True)
     report("step", len(set(lengths)), on_device, on_cpu)
 
-    print("Generating, with one more character in each call")
+    print(f"Generating {SAMPLES} samples at once, with one more character in each call")
     on_cpu, on_device = [], []
     for prompt in prompts:
         characters, times = zip(*timed(generate(model.eval(), prompt, "xla")))

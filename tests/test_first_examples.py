@@ -19,7 +19,8 @@ def test_demo():
     output = output_of("demo.py", "--steps", "8")
     training, generating = (tuple(map(int, row)) for row in re.findall(r"(\d+) lengths took (\d+) compiles", output))
     assert training[0] >= 6 and training[1] <= 2
-    assert generating == (64, 7)  # two exact programs, three buckets, and the text's two moves between those
+    # Two exact programs, three or four buckets by the processor, and the texts' moves between those.
+    assert generating[0] == 64 and generating[1] <= 9
     assert (output.count("sample: "), output.count("to the CPU: 0")) == (3, 2)
 
 

@@ -23,6 +23,7 @@ from torch_pjrt._schedule.history import History, Past
 from torch_pjrt._schedule.policy import Policy
 from torch_pjrt._schedule.schedules import Allowed, Blocks, Padded, Parts, Replay, Request, Whole
 from torch_pjrt._shapes.buckets import Bucket
+from torch_pjrt._shapes.families import Growth
 
 POLICY, REPLAYING = Policy(), Policy(replays=True)
 ANY_SIZE, ONE_SIZE = Lowering(None), Lowering(None, serves_any_size=False)
@@ -227,6 +228,15 @@ def test_room_that_is_never_used_is_given_up_but_not_while_a_size_grows():
 
     assert buckets([300, 310, 320, *range(260, 320), *range(260, 320)]) == [(512,), (320,)]
     assert buckets(range(320, 443)) == [(512,)]
+
+
+def test_sizes_that_only_creep_up_count_all_their_runs_towards_tighter_bounds():
+    growth = Growth()
+    for run in range(60):
+        growth.note((500 + run // 2, 520))
+    assert growth.settled_runs == 60
+    growth.note((700, 520))
+    assert growth.settled_runs == 0
 
 
 def test_a_prepared_family_gets_tight_bounds_at_once_and_no_compile_later():

@@ -83,12 +83,13 @@ def in_known_bucket(request: Request, past: Past, policy: Policy) -> Padded | Wh
             return Whole("its sizes keep coming back")
     compiling = (len(fit.forms) + policy.ops_of_any_compile) * policy.tensors_like_compiling_an_op
     of_all, of_these = family.tight_bounds(fit, values)
-    for tight in [of_these] if request.is_preparing or bucket.has_failed else [of_all, of_these]:
+    candidates = [(of_all, family.growth[fit].settled_runs), (of_these, family.runs_within[fit, of_these])]
+    for tight, runs in candidates[request.is_preparing or bucket.has_failed :]:
         saving = work - costs.running(tight)
         if request.is_preparing:
             is_wasteful = saving > max(costs.running(tight), costs.idle)
         else:
-            is_wasteful = saving * family.runs_within[fit, tight] > compiling * policy.work_of_recording
+            is_wasteful = saving * runs > compiling * policy.work_of_recording
         if family.refusal is None and (is_wasteful or bucket.has_failed):
             bounds = costs.like_inputs(list(tight))
             if not any(each.fit is fit and each.bounds == bounds for each in family.buckets):

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections import deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch_pjrt._cache import Cache
@@ -13,12 +14,32 @@ from torch_pjrt._shapes.formulas import Sizes, rounded_up
 
 MOST_BUCKETS, MOST_MEMBERS = 32, 8
 SMALLEST_BOUND = 16
+_RISE = 1.125
 _sized = operator.attrgetter("sized")
 
 
 class Cover(NamedTuple):
     bucket: Bucket
     variables: Sizes
+
+
+@dataclass
+class Growth:
+    """When the largest sizes last rose by much. With many variables, one or another is always creeping up."""
+
+    runs: int = 0
+    last_rise: int = 0
+    level: int = 0  # the sum of the largest sizes then
+
+    def note(self, most: Sizes) -> None:
+        self.runs += 1
+        if sum(most) > self.level * _RISE:
+            self.last_rise, self.level = self.runs, sum(most)
+
+    @property
+    def settled_runs(self) -> int:
+        """All the runs, if only their first third saw a rise, or else those since the last."""
+        return self.runs if 3 * self.last_rise <= self.runs else self.runs - self.last_rise
 
 
 @functools.lru_cache(maxsize=1024)
@@ -35,7 +56,8 @@ class Family:
         self.is_prepared = False  # if so, sizes that it covers never cause a compile
         # Of the runs that a bucket covered:
         self.recent = deque[tuple[Fit, Sizes]](maxlen=window)
-        self.runs_within = Cache[tuple[Fit, Sizes], int](1024)  # by their `tight_bounds`
+        self.runs_within = Cache[tuple[Fit, Sizes], int](1024)  # by the second of their `tight_bounds`
+        self.growth: dict[Fit, Growth] = {}
         self.most: dict[Fit, Sizes] = {}
         self.largest: Member | None = None
         # Of those that none covered:
@@ -53,8 +75,9 @@ class Family:
             self.largest = member
         for fit, values in {bucket.fit: values for bucket, values in covers}.items():
             self.most[fit] = tuple(map(max, self.most[fit], values))
-            for bounds in set(self.tight_bounds(fit, values)):
-                self.runs_within.put((fit, bounds), self.runs_within.get((fit, bounds), 0) + 1)
+            _, cell = self.tight_bounds(fit, values)
+            self.runs_within.put((fit, cell), self.runs_within.get((fit, cell), 0) + 1)
+            self.growth.setdefault(fit, Growth()).note(self.most[fit])
         self.recent.append((fit, values))
 
     def tight_bounds(self, fit: Fit, variables: Sizes) -> tuple[Sizes, Sizes]:
@@ -70,6 +93,7 @@ class Family:
         self.buckets.append(bucket)
         self.most[fit] = self.most_with(fit, variables)
         self.most = {each.fit: self.most[each.fit] for each in self.buckets}
+        self.growth = {each: growth for each, growth in self.growth.items() if each in self.most}
 
     def most_with(self, fit: Fit, variables: Sizes) -> Sizes:
         """Return the largest value that each variable has had, these included."""
