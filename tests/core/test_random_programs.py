@@ -161,7 +161,7 @@ def test_with_sizes_that_change(seed, state, monkeypatch):
 
 @pytest.fixture
 def random_blocks(state, monkeypatch):
-    def into_blocks(graph, _policy):
+    def into_blocks(graph, _policy, _turns_vary):
         steps = parts.without_dead(list(parts.by_element(list(graph.statements()))), graph.outputs)
         if len(steps) < 5:
             return None
