@@ -29,8 +29,7 @@ from torch_pjrt._runtime import memory
 from torch_pjrt._runtime.metrics import counts
 from torch_pjrt._schedule.schedules import Blocks, Padded, Parts, Replay
 
-# These bound how far the host runs ahead, and so the memory that waiting work holds. A compiled token is three cuts.
-MOST_CUTS_IN_FLIGHT, MOST_HEAVY_CUTS_IN_FLIGHT = 8, 3
+MOST_CUTS_IN_FLIGHT = 3  # it bounds how far the host runs ahead, and so the memory that waiting work holds
 
 
 def launch_all(queue: Queue) -> None:
@@ -137,8 +136,7 @@ def _needs_a_flight_settled(queue: Queue, job: Job) -> bool:
         return True
     if job.kind is Kind.BLOCK:
         return False
-    heavy = {flight.job.cut.start for flight in flights if flight.program.is_heavy}
-    if len(heavy) >= MOST_HEAVY_CUTS_IN_FLIGHT or len({f.job.cut.start for f in flights}) >= MOST_CUTS_IN_FLIGHT:
+    if len({flight.job.cut.start for flight in flights}) >= MOST_CUTS_IN_FLIGHT:
         return True
     to_pad = {job.inputs[index] for index in job.padding.inputs_to_pad} if job.padding is not None else ()
     if to_pad and any(value in to_pad for flight in flights for value in flight.job.outputs):

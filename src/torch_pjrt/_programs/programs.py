@@ -26,8 +26,6 @@ from torch_pjrt._programs.tracing import EARLIER, Cell, Checks, Tracing
 from torch_pjrt._runtime import client, executables, memory
 from torch_pjrt._runtime.source import Line
 
-_SMALLEST_HEAVY = 4 << 20  # bytes that a run allocates
-
 
 @dataclass(frozen=True)
 class Interface:
@@ -109,7 +107,6 @@ class Program:
         finally:
             self._end_tracing()
         self.needs = memory.Needs.of(self.executable, len(self.interface.donated))
-        self.is_heavy = self.graph.has_update or self.needs.allocated >= _SMALLEST_HEAVY
 
     def _description(self, name: str | None) -> str | None:
         if not all(plan.is_portable for plan in self.graph.plans):
