@@ -32,6 +32,7 @@ def memory(device: str, layers: int) -> list[int]:
     shard(model, make_mesh(device, 1)).to_empty(device=device)
     for tensor in (*model.parameters(), *model.buffers()):
         torch.nn.init.normal_(tensor, std=0.02)
+    torch_pjrt.sync()  # or the first step's program would also draw the weights
     optimizer = make_optimizer(model)
     for step in range(4):
         tokens = make_batch(step)[:1].to(device)
