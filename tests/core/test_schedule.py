@@ -239,6 +239,13 @@ def test_sizes_that_only_creep_up_count_all_their_runs_towards_tighter_bounds():
     assert growth.settled_runs == 0
 
 
+def test_one_runs_copies_do_not_count_for_all_the_runs_before_it():
+    device = Device()
+    device.kinds([chain(length) for length in (100, 101, 102, *list(range(60, 100)) * 60)])
+    given = ArrayType.of(jax.ShapeDtypeStruct((112, 64), "float32"), "here").holding((70, 64))
+    assert device.run(chain(70), (given,)).bucket is not None
+
+
 def test_a_prepared_family_gets_tight_bounds_at_once_and_no_compile_later():
     device = Device()
     schedules = [device.run(chain(length, width=1 << 12), is_preparing=True) for length in (512, 511, 256, 100)]

@@ -83,9 +83,13 @@ def in_known_bucket(request: Request, past: Past, policy: Policy) -> Padded | Wh
             return Whole("its sizes keep coming back")
     compiling = (len(fit.forms) + policy.ops_of_any_compile) * policy.tensors_like_compiling_an_op
     of_all, of_these = family.tight_bounds(fit, values)
-    candidates = [(of_all, family.growth[fit].settled_runs), (of_these, family.runs_within[fit, of_these])]
-    for tight, runs in candidates[request.is_preparing or bucket.has_failed :]:
-        saving = work - costs.running(tight)
+    # This run's copies say nothing of the earlier runs with other sizes, most of which had none.
+    candidates = [
+        (of_all, costs.running(bucket.bounds), family.growth[fit].settled_runs),
+        (of_these, work, family.runs_within[fit, of_these]),
+    ]
+    for tight, spent, runs in candidates[request.is_preparing or bucket.has_failed :]:
+        saving = spent - costs.running(tight)
         if request.is_preparing:
             is_wasteful = saving > max(costs.running(tight), costs.idle)
         else:
