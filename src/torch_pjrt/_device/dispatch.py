@@ -142,15 +142,17 @@ def resolve(route_id: int, key: bytes, arguments: list[Any]) -> object:
             return plans[key]
         if key[_ROUTE_BYTES] and route.lowering is not None:
             route = replace(route, lowering=indices.without_checks(route.lowering))
-        answer = _decide(route, arguments, hashlib.blake2b(key[_ROUTE_BYTES:], digest_size=16).hexdigest())
+        answer = _decide(route, arguments, key[_ROUTE_BYTES:])
         if isinstance(answer, Plan):
-            return plans.put(key, native.native_plan(answer, *integers.derivation_of(answer, arguments)))
+            return plans.put(key, native.native_plan(answer, *integers.derivation_of(route.operator, answer, arguments)))
         server = _servers.put(key, answer)
     return server(arguments)
 
 
-def _decide(route: Route, arguments: list[Any], key: str) -> Plan | Callable[[list[Any]], list[Any]]:
+def _decide(route: Route, arguments: list[Any], key: bytes) -> Plan | Callable[[list[Any]], list[Any]]:
     operator = route.operator
+    if route.lowering and (plan := planner.plan_by_analogy(operator, arguments, route.runtime, route.lowering)):
+        return plan
     is_foreach = operator.base.startswith("_foreach_")
     try:
         if is_foreach and len({t.device for t in tensors_in(arguments) if t.is_xla or t.ndim}) > 1:
@@ -158,7 +160,8 @@ def _decide(route: Route, arguments: list[Any], key: str) -> Plan | Callable[[li
         if is_foreach and not all(t.is_xla for t in arguments[0]):
             raise Unsupported
         _check_devices(operator, arguments)
-        return _plan(route, Call(operator, arguments, route.runtime, f"{operator.name} {key}"))
+        name = f"{operator.name} {hashlib.blake2b(key, digest_size=16).hexdigest()}"
+        return _plan(route, Call(operator, arguments, route.runtime, name))
     except planner.NeedsResize as resize:
         return functools.partial(_resize_and_call, operator, resize.layouts)
     except Unsupported as reason:

@@ -60,19 +60,20 @@ class Derivation(NamedTuple):
     size: int = 0
 
 
-def derivation_of(plan: Plan, arguments: Sequence[Any]) -> Derivation:
-    if not isinstance(plan, OpPlan) or plan.signature.operator.namespace != "aten":
+def derivation_of(operator: Operator, plan: Plan, arguments: Sequence[Any]) -> Derivation:
+    if not (isinstance(plan, OpPlan) and operator.namespace == "aten" and plan.output_bytes and plan.returns):
         return Derivation()
-    operator = plan.signature.operator
+    operands = plan.views[: len(plan.views) - len(plan.output_bytes) + len(plan.written)]
+    results = [*(operands[index] for index in plan.written), *plan.views[len(operands) :]]
+    if not _is_whole_number(results[-1]):
+        return Derivation()
     name, named = operator.base.removesuffix("_"), dict(zip(operator.argument_names, arguments))
-    results = [*(plan.operands[index].view for index in plan.written), *plan.signature.fresh]
-    if not (results and plan.returns and _is_whole_number(results[-1])):
-        return Derivation()
     if any(entry is None or isinstance(entry, tuple) for entry in plan.returns):
         return Derivation()
     rule, sources = _RULES.get(name, (UNKNOWN, []))
     is_listed = rule == MOVES or name in _MIRRORED or (name in ("max", "min") and len(results) == 1)
-    is_mirrored = _may_be_mirrored(plan, results) and (is_listed or is_elementwise(operator))
+    is_exact = not plan.draws and _may_be_mirrored([] if operator.base == "copy_" else operands, results)
+    is_mirrored = is_exact and (is_listed or is_elementwise(operator))
     if results[-1].dtype == torch.bool or not _follows(rule, operator, named, results):
         return Derivation(is_mirrored)
     positions = [operator.argument_names.index(each) if each in named else -1 for each in sources]
@@ -83,11 +84,10 @@ def _is_whole_number(view: View) -> bool:
     return view.array_dtype.kind in "biu" and view.dtype != torch.uint64
 
 
-def _may_be_mirrored(plan: OpPlan, results: Sequence[View]) -> bool:
+def _may_be_mirrored(operands: Sequence[View], results: Sequence[View]) -> bool:
     """Only a cast takes floats, since the device may round anything else in its own way."""
-    operands = [] if plan.signature.operator.base == "copy_" else [operand.view for operand in plan.operands]
     is_small = all(view.storage_nbytes <= native.MOST_MIRRORED * view.dtype.itemsize for view in results)
-    return is_small and not plan.draws and all(map(_is_whole_number, (*operands, *results)))
+    return is_small and all(map(_is_whole_number, (*operands, *results)))
 
 
 def _follows(rule: int, operator: Operator, named: dict[str, Any], results: Sequence[View]) -> bool:

@@ -1,7 +1,6 @@
 """A signature: all that tells one op's plan from another's."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,11 +36,3 @@ class Signature:
     promoted: np.dtype | None
     precision: lax.Precision
     draws: int
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    @cached_property
-    def _hash(self) -> int:
-        """Each new plan looks its signature up three times."""
-        return hash((self.operator, self.lowering, self.template))

@@ -115,6 +115,13 @@ class View:
         small = tuple([min(number, 2) for number in self.numbers])
         return small, self.moving if self.numel else (), self.reach, self.has_offset, self.dtype, self.conj, self.neg
 
+    @cached_property
+    def layout(self) -> Hashable | None:
+        """What it shares with the views that torch treats alike, or None if it is empty or overlaps itself."""
+        if not self.numel or len({stride for _, stride in self.steps}) < len(self.steps):
+            return None
+        return self.pattern, ranks_of(self.strides), dense_tail(self.steps)
+
     def box(self, numbers: Sequence[Any]) -> tuple[Any, Any, Any]:
         """Return the dimensions, sizes and steps of its slice, from anything that stands for its `numbers`."""
         start, count = len(self.sizes), len(self.moving) + 1
@@ -142,6 +149,11 @@ def fits_in_box(dims: Sequence[int], sizes: Sequence[int], steps: Sequence[int],
 def extent(sizes: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """Return how many elements lie between a view's first and its last, both included."""
     return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
+
+
+def ranks_of(numbers: Sequence[int]) -> tuple[int, ...]:
+    """Return which of them are larger than which, and which are 0 or 1."""
+    return tuple(map(sorted({0, 1, *numbers}).index, numbers))
 
 
 def dense_tail(steps: Steps) -> int:

@@ -5,26 +5,26 @@ are alike if they agree in that, in their sizes of 1, and in the order of their 
 has foretold what torch said of another call.
 """
 
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_pjrt._cache import Cache
-from torch_pjrt._ir.arguments import Constant, Operand, leaves
-from torch_pjrt._ir.views import View, dense_tail
-from torch_pjrt._lowering.context import Spec
-from torch_pjrt._lowering.table import Lowering
-from torch_pjrt._record.calls import Call, Effects
+from torch_pjrt._ir.operators import Operator
+from torch_pjrt._ir.plans import OpPlan
+from torch_pjrt._ir.resized import Resized
+from torch_pjrt._ir.views import View, ranks_of
 from torch_pjrt._record.probing.shape_rules import is_elementwise
 from torch_pjrt._shim import native
 
 _BY_EQUALITY = frozenset(
     """
     _index_put_impl _log_softmax _log_softmax_backward_data _native_batch_norm_legit _softmax _softmax_backward_data
-    _to_copy addmm all amax amin any argmax argmin baddbmm bmm copy cumsum embedding_dense_backward fill gelu
+    _to_copy addmm all amax amin any argmax argmin baddbmm bmm copy cumsum embedding_dense_backward fill flip gelu
     gelu_backward index index_add index_put index_select max mean min mm mse_loss mse_loss_backward native_batch_norm
     native_batch_norm_backward native_dropout native_layer_norm native_layer_norm_backward nll_loss_backward
     nll_loss_forward sum zero
@@ -67,92 +67,103 @@ _WORKED_OUT: dict[str, Callable[..., list[int] | None]] = {
 class Likeness(NamedTuple):
     key: Hashable
     sizes: list[int]
-    strides: list[int]
+    views: list[View]  # of the operands
+    size_arguments: list[int]
 
 
 class _Example(NamedTuple):
     likeness: Likeness
-    effects: Effects
-    has_checks: bool
+    plan: OpPlan
     is_confirmed: bool  # whether the example before it foretold it
 
 
 _examples = Cache[Hashable, _Example](4096)
 
 
-def likeness_of(call: Call, lowering: Lowering) -> Likeness | None:
-    """Return what alike calls share, or None for a call that has to be planned in full."""
-    op, views = call.operator, [operand.view for operand in call.operands]
-    base, work_out = op.base.removesuffix("_"), _WORKED_OUT.get(op.name)
-    if not (work_out or base in _BY_EQUALITY or base in _BY_ORDER or is_elementwise(op)) or op.outs:
+@functools.cache
+def _comparison_for(op: Operator) -> Callable[[list[int]], Hashable] | None:
+    base = op.base.removesuffix("_")
+    if op.outs or not (op.name in _WORKED_OUT or base in _BY_EQUALITY or base in _BY_ORDER or is_elementwise(op)):
         return None
-    given = [call.arguments[at] if place is None else call.arguments[at][place] for at, place in call.operand_origins]
-    if op.written and len({native.locate(tensor)[0] for tensor in given}) < len(given):  # overlaps can be errors
+    return ranks_of if base in _BY_ORDER else lambda sizes: tuple(map([0, 1, *sizes].index, sizes))
+
+
+def likeness_of(op: Operator, arguments: Sequence[Any], runtime: Collection[int], context: Hashable) -> Likeness | None:
+    """Return what alike calls share, or None for one that has to be planned in full. `context` is all else of a plan."""
+    if (compare := _comparison_for(op)) is None:
         return None
-    if not all(view.numel and len({stride for _, stride in view.steps}) == len(view.steps) for view in views):
-        return None
-    if (worked_out := work_out(*call.arguments) if work_out else []) is None:
-        return None
-    sizes, described = [*worked_out, *(size for view in views for size in view.sizes)], list[Any]()
-    for position, argument in enumerate(call.template):
-        described.append(len(argument) if type(argument) is tuple else None)
-        for leaf, value in zip(leaves([argument]), leaves([call.arguments[position]])):
-            if type(leaf) is Operand:
-                described.append((_layout(leaf.view), position in op.weight_positions and leaf.view.sizes))
-            elif type(leaf) is not Constant:
-                described.append((leaf.dtype, leaf.tensor_dtype, value.item() if torch.is_tensor(value) else value))
+    work_out = _WORKED_OUT.get(op.name)
+    described, sizes, views, size_arguments, storages = list[Any](), list[int](), list[View](), list[int](), set[int]()
+    for position, argument in enumerate(arguments):
+        described.append(len(argument) if (is_list := type(argument) in (list, tuple)) else None)
+        for value in argument if is_list else (argument,):
+            if type(value) is int and value > 1 and position not in runtime:
+                sizes.append(value)  # even a setting can be the size of a result
+                size_arguments += [value] * (is_size := position in op.size_positions)
+                described.append(None if is_size and not work_out else value)
+            elif not isinstance(value, torch.Tensor):
+                described.append(repr(value))
+            elif value.is_xla:
+                storage, nbytes, _ = native.locate(value)
+                if (view := View.of(value, nbytes)).layout is None:
+                    return None
+                described.append((view.layout, value.get_device(), position in op.weight_positions and view.sizes))
+                sizes += view.sizes
+                views.append(view)
+                storages.add(storage)
+            elif value.is_cpu and value.ndim == 0:
+                described.append((value.dtype, repr(value.item())))
             else:
-                is_large = type(value) is int and value > 1
-                sizes += [value] * is_large  # even a setting can be the size of a result
-                described.append(None if is_large and position in op.size_positions and not work_out else leaf)
-    pattern = _ranks(sizes) if base in _BY_ORDER else tuple(map(sizes.index, sizes))
-    key = (op, lowering, torch.get_default_dtype(), tuple(described), pattern, tuple([min(size, 2) for size in sizes]))
-    return Likeness(key, sizes, [stride for view in views for stride in view.strides])
+                return None
+    if not views or (op.written and len(storages) < len(views)):  # overlaps can be errors
+        return None
+    if (worked_out := work_out(*arguments) if work_out else []) is None or min(worked_out, default=1) < 1:
+        return None
+    sizes += worked_out
+    return Likeness((op, context, tuple(described), compare(sizes)), sizes, views, size_arguments)
 
 
-def _ranks(numbers: Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(sorted({0, 1, *numbers}).index, numbers))
-
-
-def _layout(view: View) -> Hashable:
-    return view.dtype, view.conj, view.neg, _ranks(view.strides), dense_tail(view.steps)
-
-
-def note(likeness: Likeness, effects: Effects, has_checks: bool) -> None:
+def note(likeness: Likeness, plan: OpPlan) -> None:
     """Take a call that was planned in full as the example of its kind."""
     earlier = _examples.find(likeness.key)
-    is_confirmed = earlier is not None and _foretold(earlier, likeness) == (effects, has_checks)
-    _examples.put(likeness.key, _Example(likeness, effects, has_checks, is_confirmed))
+    told = _foretold(earlier, likeness) if earlier is not None and earlier.likeness.sizes != likeness.sizes else None
+    facts = operator.attrgetter("signature", "sized", "has_checks")
+    _examples.put(likeness.key, _Example(likeness, plan, told is not None and facts(told) == facts(plan)))
 
 
-def by_analogy(likeness: Likeness) -> tuple[Effects, bool] | None:
-    """Return a call's effects, and whether it has checks, if an earlier call tells."""
+def by_analogy(likeness: Likeness) -> OpPlan | None:
+    """Return a call's plan, if an earlier call tells."""
     example = _examples.find(likeness.key)
     return _foretold(example, likeness) if example is not None and example.is_confirmed else None
 
 
-def _foretold(example: _Example, likeness: Likeness) -> tuple[Effects, bool] | None:
-    old, effects, has_checks, _ = example
+def _foretold(example: _Example, likeness: Likeness) -> OpPlan | None:
+    old, plan, _ = example
     new_size = {0: 0, 1: 1, **dict(zip(old.sizes, likeness.sizes))}.__getitem__
 
-    def restated(returned: Any) -> Any:
-        if type(returned) is not View:
-            return returned
-        sizes = tuple(map(new_size, returned.sizes))
-        runs = dict(zip(_runs(returned.sizes, returned.moving), _runs(sizes, returned.moving)))
+    def restated(made: View) -> View:
+        sizes = tuple(map(new_size, made.sizes))
+        runs = dict(zip(_runs(made.sizes, made.moving), _runs(sizes, made.moving)))
         strides = []
-        for size, stride in zip(returned.sizes, returned.strides):
-            # With a size of 1, torch gives the stride of a dense tensor, or copies an operand's.
-            copied = [new for was, new in zip(old.strides, likeness.strides) if was == stride] if size == 1 else []
-            (agreed,) = {*copied, *([runs[stride]] if stride in runs else [])}
+        for size, stride in zip(made.sizes, made.strides):
+            if size != 1:
+                strides.append(runs[stride])
+                continue
+            # torch gives it the stride of a dense tensor, or copies an operand's.
+            pairs = zip(_strides(old.views), _strides(likeness.views))
+            (agreed,) = {*(new for was, new in pairs if was == stride), *([runs[stride]] if stride in runs else [])}
             strides.append(agreed)
-        return View.fresh(sizes, tuple(strides), returned.dtype)
+        return View.fresh(sizes, tuple(strides), made.dtype)
 
     try:
-        results = tuple([spec and Spec(tuple(map(new_size, spec.shape)), spec.dtype) for spec in effects.results])
-        return effects._replace(returns=tuple(map(restated, effects.returns)), results=results), has_checks
+        views = (*likeness.views, *map(restated, plan.signature.fresh))
     except (KeyError, ValueError):  # a size or a stride has no one explanation
         return None
+    return Resized(plan, views, likeness.size_arguments)
+
+
+def _strides(views: Iterable[View]) -> list[int]:
+    return [stride for view in views for stride in view.strides]
 
 
 def _runs(sizes: Sequence[int], moving: Sequence[int]) -> Iterable[int]:

@@ -1,7 +1,7 @@
 """Makes a call's plan."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -70,20 +70,32 @@ def check_call(call: Call, needs_real_data: bool = False) -> Outcome:
     return outcome
 
 
+def plan_by_analogy(
+    operator: Operator, arguments: Sequence[Any], runtime: Collection[int], lowering: Lowering
+) -> OpPlan | None:
+    """Return a call's plan without a look at its signature, if calls with other sizes have shown what it is."""
+    likeness = _likeness(operator, arguments, runtime, lowering)
+    plan = likeness and analogies.by_analogy(likeness)
+    return plan and _plans.setdefault((plan.sized, plan.views), plan)
+
+
+def _likeness(
+    operator: Operator, arguments: Sequence[Any], runtime: Collection[int], lowering: Lowering
+) -> analogies.Likeness | None:
+    context = lowering, torch.get_default_dtype(), matmul_precision()
+    return analogies.likeness_of(operator, arguments, runtime, context) if lowering in shipped else None
+
+
 def _plan_op(call: Call, lowering: Lowering, functional: Operator | None) -> OpPlan:
     name = f"{shipped[lowering]} {call.key}" if lowering in shipped else None
     if name is not None and (known := known_plans.get(name)) is not None:
-        return _intern(call, lowering, *known)
-    likeness = analogies.likeness_of(call, lowering) if name is not None else None
-    if likeness is not None and (known := analogies.by_analogy(likeness)) is not None:
         plan = _intern(call, lowering, *known)
     else:
         plan = _intern(call, lowering, effects := _effects_of(call, lowering, functional))
-        known = effects, plan.has_checks
-        if likeness is not None:
-            analogies.note(likeness, *known)
-    if name is not None:
-        known_plans.put(name, known)
+        if name is not None:
+            known_plans.put(name, (effects, plan.has_checks))
+    if (likeness := _likeness(call.operator, call.arguments, call.runtime, lowering)) is not None:
+        analogies.note(likeness, plan)
     return plan
 
 
@@ -150,12 +162,12 @@ def _intern(call: Call, lowering: Lowering, effects: Effects, has_checks: bool |
         precision=matmul_precision(),
         draws=draws,
     )
+    plan = OpPlan.of(signature, shipped.get(lowering, lowering.identity))
 
     def make() -> OpPlan:
-        plan = OpPlan.of(signature, shipped.get(lowering, lowering.identity))
         return replace(plan, has_checks=True) if (_try_out(call, plan) if has_checks is None else has_checks) else plan
 
-    return _interned(signature, make)
+    return _interned((plan.sized, plan.views) if lowering.serves_any_size else signature, make)
 
 
 def _try_out(call: Call, plan: OpPlan) -> bool:

@@ -39,6 +39,14 @@ def _zeros_like(x: Tensor, *, dtype: Any = None, layout: Any = None, device: Any
     return _empty_like(x, dtype=dtype, device=device).zero_()
 
 
+@serves("transpose.int", [COO])
+def _transpose(x: Tensor, first: int, second: int) -> Tensor:
+    """Each product's gradient needs it, and torch's own swaps the indices in five ops."""
+    if x.ndim == x.sparse_dim() == 2 and x._nnz() and sorted([first, second]) in ([0, 1], [-2, -1], [-1, 0], [-2, 1]):
+        return entries.coo(x._indices().flip(0), x._values().clone(), x.shape[::-1])
+    return borrow("transpose.int", COO, x, first, second)
+
+
 borrow_each("_to_sparse _to_sparse.sparse_dim _to_sparse_csr _to_sparse_csc", _DENSE)
 borrow_each("_to_sparse.sparse_dim", COO, COMPRESSED)
 

@@ -19,6 +19,7 @@ ConvolutionForm = Literal["xla", "patches", "taps", "pointwise", "onednn"]
 
 LEAST_MULTIPLICATIONS = 1 << 16  # of a call: fewer do not pay for it
 LEAST_MULTIPLICATIONS_OF_A_MATRIX = 1 << 12  # in a batch
+LEAST_MULTIPLICATIONS_AT_ANY_SIZE = 1 << 24  # oneDNN compiles for each new size, which takes longer than fewer do
 LEAST_ELEMENTS_OF_A_WEIGHT = 1 << 14
 MOST_ROWS_FOR_OWN_LOOPS = 16
 LEAST_WINDOWS_FOR_EACH_FILTER = 1  # with fewer, oneDNN's copies of the weights outweigh the patches

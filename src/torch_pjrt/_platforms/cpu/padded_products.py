@@ -1,6 +1,7 @@
 """Products of padded matrices. A library is told the true sizes as the program runs, so the padding costs nothing."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ def product(
     left, right = (products.Axes(x.shape, [axis], []) for x, axis in zip((lhs, rhs), summed))
     sizes = (1, left.size(left.free), left.size(left.inner), right.size(right.free))
     if not library.serves(lhs, rhs) or lhs.dtype != FLOAT32 or (form := choices.for_product(FLOAT32, *sizes)) == "xla":
+        return None
+    if form == "onednn" and math.prod(sizes) < choices.LEAST_MULTIPLICATIONS_AT_ANY_SIZE:
         return None
     if dim != summed[0] and choices.is_bound_by_weight(*sizes):  # so few rows of padding cost little
         return None

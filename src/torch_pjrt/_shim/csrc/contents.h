@@ -86,13 +86,26 @@ inline bool is_blank(const Block& block) { return !block.value && !block.writer;
 
 inline bool is_whole_number(at::ScalarType dtype) { return c10::isIntegralType(dtype, true) && dtype != at::kUInt64; }
 
+// Two passes without a branch. To add each element would be slow for sorted ones, as each is the greatest so far.
+template <class T>
+void scan_row(const T* data, int64_t count, int64_t stride, Extremes& extremes) {
+  T low = *data, high = *data;
+  for (int64_t i = 0; i < count; i++) low = std::min(low, data[i * stride]), high = std::max(high, data[i * stride]);
+  T next_low = high, next_high = low;
+  for (int64_t i = 0; i < count; i++) {
+    const auto value = data[i * stride];
+    next_low = std::min(next_low, value == low ? high : value);
+    next_high = std::max(next_high, value == high ? low : value);
+  }
+  for (const auto value : {low, high, next_low, next_high}) extremes.add(value);
+}
+
 template <class T>
 void scan(const T* data, c10::IntArrayRef sizes, c10::IntArrayRef strides, Extremes& extremes) {
   if (sizes.empty()) return extremes.add(*data);
   const auto count = strides[0] ? sizes[0] : 1;
-  for (int64_t i = 0; i < count; i++, data += strides[0]) {
-    sizes.size() == 1 ? extremes.add(*data) : scan(data, sizes.slice(1), strides.slice(1), extremes);
-  }
+  if (sizes.size() == 1) return scan_row(data, count, strides[0], extremes);
+  for (int64_t i = 0; i < count; i++, data += strides[0]) scan(data, sizes.slice(1), strides.slice(1), extremes);
 }
 
 // Of the elements that `view` would have if its storage were `bytes`.
