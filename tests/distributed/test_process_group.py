@@ -23,7 +23,7 @@ def test_collectives_objects_and_subgroups(run_ranks):
 def test_no_collective_takes_64_bit_integers(collective, option):
     """DDP starts by sending some, and a TPU refuses such collectives."""
     devices = tuple(jax.devices())
-    program = collectives.program(getattr(collectives, collective), option, (4,), np.dtype(np.int64), ((1,),), devices)
+    program = collectives.program(getattr(collectives, collective), option, ((1,),), devices, (4,), np.dtype(np.int64))
     results = re.findall(r"= (.*) (?:all-reduce|all-gather|all-to-all|reduce-scatter)\(", program.as_text())
     assert set(re.findall(r"(\w+)\[", " ".join(results))) == {"u32"}
 

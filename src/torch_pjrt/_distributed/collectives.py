@@ -140,10 +140,10 @@ def split(flat: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
 def program(
     collective: Collective,
     option: Any,
-    shape: tuple[int, ...],
-    dtype: np.dtype,
     result_shapes: tuple[tuple[int, ...], ...],
     devices: tuple[Any, ...],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
 ) -> jax.stages.Compiled:
     """Return one collective's own program. A flag follows its results, whose buffers later programs may be given."""
     ranks, where = Groups((tuple(range(len(devices))),)), client.sharding_of(0)

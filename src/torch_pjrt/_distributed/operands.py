@@ -37,7 +37,7 @@ class Source:
     def __init__(self, held: arrays.Promised | np.ndarray, view: View) -> None:
         self._held: arrays.Promised | np.ndarray | None = held
         self._view = view
-        self.shape, self.dtype = view.sizes or (1,), view.array_dtype
+        self.dtype = view.array_dtype
 
     @classmethod
     def of(cls, tensor: Tensor, reason: str, is_replaced: bool = False) -> "Source":
@@ -50,15 +50,15 @@ class Source:
         return cls(shards.to_numpy(tensor.detach().to("cpu", copy=True)), view)
 
     def take(self) -> np.ndarray | jax.Array | Failure:
-        """Return the values. Call this once, on any thread."""
+        """Return the values in their order, in any shape. Call this once, on any thread."""
         held, self._held = self._held, None
         array: Any = held.take() if isinstance(held, arrays.Promised) else held
-        if isinstance(array, Failure) or (array is not None and (array.shape, array.dtype) == (self.shape, self.dtype)):
+        sizes = held.sizes if isinstance(held, arrays.Promised) else None
+        is_plain = sizes is None and getattr(array, "dtype", None) == self.dtype and array.size == self._view.numel
+        if is_plain or isinstance(array, Failure):
             return array
-        with client.numerics():  # a storage's array can have any shape, and padding
-            if isinstance(held, arrays.Promised) and held.sizes is not None:
-                array = array[tuple(map(slice, held.sizes))]
-            return strided.read(self._view, array).reshape(self.shape)
+        with client.numerics():
+            return strided.read(self._view, array if sizes is None else array[tuple(map(slice, sizes))])
 
 
 def expecting(tensor: Tensor) -> Value | Tensor:

@@ -54,11 +54,9 @@ def record(
         queue.unawaited.add(place := tape.start + len(tape))
         native.record(plan, storages)
         queue.awaits_collectives = len(tape) > 0  # recording can cut
-    for output, target, storage in zip(outputs, targets, storages[1:]):
+    for output, target in zip(outputs, targets):
         if target is not output:
             output.data.copy_(target)  # as with other backends, autograd does not see the write
-        else:  # the host no longer knows its integers
-            native.share_contents(native.locate(_unknown())[0], storage)
     # Only some ranks may read the sum of a loss. The others would make it the start of their next step.
     if is_first and function is all_reduce and tensor.numel() <= _LARGEST_METRIC and me.rules.automatic_cuts:
         start("a few numbers were reduced")
@@ -75,11 +73,6 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _blank_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=_DEVICE)
-
-
-@functools.cache
-def _unknown() -> Tensor:
-    return torch.empty(0, device=_DEVICE)
 
 
 def _targets_for(outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -97,8 +97,7 @@ class Ranks:
     def _submit(
         self, collective: Collective, option: Any, source: Source, shapes: Any, transfer: Transfer, call: str
     ) -> None:
-        layout = (source.shape, source.dtype, shapes, self.devices)
-        build = functools.partial(collectives.program, collective, option, *layout) if shapes else None
+        build = functools.partial(collectives.program, collective, option, shapes, self.devices) if shapes else None
         counts.executions += build is not None
         _collectives.submit(functools.partial(self._run, build, source, transfer.targets, call), transfer)
 
@@ -157,10 +156,10 @@ class Ranks:
         self._out_of_step = transfers.failure(message) if kind >= agreement.DIFFERENCE else None
         return self._out_of_step or spoiled or (transfers.failure(message) if kind else None)
 
-    def _run(self, build: Callable[[], Any] | None, source: Source, targets: Targets, call: str) -> Failure | None:
+    def _run(self, build: Callable[..., Any] | None, source: Source, targets: Targets, call: str) -> Failure | None:
         try:
             local: Any = source.take()
-            program = build and build()
+            program = None if build is None or isinstance(local, Failure) else build(local.shape, local.dtype)
         except Exception as error:  # the other ranks have to hear of it
             local, program = transfers.failure(f"{call} could not be prepared: {error}", error), None
         if (failure := self._agree(call, local if isinstance(local, Failure) else None)) or program is None:

@@ -46,8 +46,7 @@ def blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 def on_host(value: Value) -> np.ndarray:
     """Return its array, without any padding."""
-    is_plain = value.type.nbytes < client.SMALLEST_UNCACHED and not value.type.on_mesh
-    array, sizes = np.asarray(value.array, order="C") if is_plain else client.to_host(value.array), value.type.sizes
+    array, sizes = client.to_host(value.array), value.type.sizes
     return array if sizes is None else array[tuple(map(slice, sizes))]
 
 

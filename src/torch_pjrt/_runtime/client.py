@@ -8,14 +8,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding, make_single_device_sharding
 
 from torch_pjrt._private import internals
 from torch_pjrt._runtime import peers
 from torch_pjrt._runtime.metrics import counts
 from torch_pjrt._runtime.platform import Platform, named
 
-SMALLEST_UNCACHED = 1 << 12  # bytes. Avoiding JAX's cache would slow the read of a loss or a token.
+_SMALLEST_UNCACHED = 1 << 12  # bytes. Avoiding JAX's cache would slow the read of a loss or a token.
 
 
 @functools.cache
@@ -66,6 +66,9 @@ def numerics() -> Iterator[None]:
 
 def put(array: np.ndarray | jax.Array, sharding: Sharding) -> jax.Array:
     """Place `array`, which nobody may change afterwards: on the CPU platform the result can alias it."""
+    if type(array) is np.ndarray and type(sharding) is SingleDeviceSharding:  # `device_put` takes five times as long
+        kind = jax.core.ShapedArray(array.shape, array.dtype)
+        return internals.batched_device_put(kind, sharding, [array], list(sharding.device_set), enable_x64=True)
     with jax.enable_x64(True), jax.core.eval_context():
         is_local = isinstance(array, np.ndarray) or array.is_fully_addressable
         if is_local and sharding.is_fully_addressable:
@@ -79,12 +82,14 @@ def put(array: np.ndarray | jax.Array, sharding: Sharding) -> jax.Array:
 
 def to_host(array: np.ndarray | jax.Array) -> np.ndarray:
     """Return all of the array. If some of it lies in other processes, they have to ask for it too."""
-    if isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated):
+    if isinstance(array, np.ndarray):
+        return np.asarray(array, order="C")
+    if type(array.sharding) is not SingleDeviceSharding and not (array.is_fully_addressable or array.is_fully_replicated):
         holders = devices_of(array.sharding)
         peers.require_agreement(holders, "read a tensor that is split between them", array.aval)
         with jax.enable_x64(True), jax.core.eval_context():
             array = jax.device_put(array, NamedSharding(Mesh(np.array(holders), "devices"), PartitionSpec()))
-    if isinstance(array, jax.Array) and array.nbytes >= SMALLEST_UNCACHED:
+    if array.aval.size * array.dtype.itemsize >= _SMALLEST_UNCACHED:
         # JAX would keep the host's copy for as long as the array lives. Another array over the same buffers gets it.
         with jax.enable_x64(True):
             parts = [shard.data for shard in array.addressable_shards]

@@ -4,6 +4,7 @@ A kernel gets the arguments as Python passes them. It returns NotImplemented to 
 has the error for a bad one.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ import torch
 from torch_pjrt._device import module
 from torch_pjrt._device.dynamo import hidden_from_dynamo
 from torch_pjrt._private import internals
+from torch_pjrt._shim import native
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -52,7 +54,9 @@ def register() -> None:
 def _serve(name: str, kernel: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     global is_used
     is_used = True
-    with internals.DisableAutocast(), module.device(_device_of([kwargs.get("device"), *args])):
+    has_choice = native.device_count() != 1
+    guard = module.device(_device_of([kwargs.get("device"), *args])) if has_choice else contextlib.nullcontext()
+    with internals.DisableAutocast(), guard:
         result = NotImplemented if kernel is None else kernel(*args, **kwargs)
     return _fall_back(overload_of(name), *args, **kwargs) if result is NotImplemented else result
 

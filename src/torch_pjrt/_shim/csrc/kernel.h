@@ -93,7 +93,7 @@ inline void derive_contents(const c10::OperatorHandle& op, const NativePlan& pla
   }
 }
 
-// Without an op, the node leaves its storages' bytes as they are.
+// Without an op, what the host knows of the storages stays as it is.
 inline c10::SmallVector<c10::IValue, 4> record(const c10::OperatorHandle* op, const NativePlan& plan, Operands& call,
                                                c10::ArrayRef<c10::IValue> arguments) {
   auto& allocator = Allocator::instance();

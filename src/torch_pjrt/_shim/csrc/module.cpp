@@ -234,6 +234,7 @@ static void bind_kernel(py::module_& m) {
   m.def("record", [](const py::object& plan, const std::vector<int64_t>& storages) {
     Operands call;
     for (const auto storage : storages) call.storages.push_back(&block_of(storage));
+    for (const auto place : plan.attr("replaced").cast<std::vector<int>>()) call.storages[place]->contents = nullptr;
     record(nullptr, to_native(plan), call, {});
   });
   m.def("plainly", [](const py::function& function) {
