@@ -44,7 +44,7 @@ benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/attention.py --rounds 5
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/ranks.py memory
-	$(BIN)/python benchmarks/ranks.py step --size 100
+	$(BIN)/python benchmarks/ranks.py step
 
 chains: $(VENV)/.dev
 	$(BIN)/python tests/chains --jobs 2 --seed $(SEED)

@@ -1,12 +1,14 @@
 """A call that is planned by one with other sizes gets the CPU's layouts and the CPU's errors."""
 
 import random
+from operator import attrgetter
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
+from torch_pjrt._ir.plans import OpPlan
 from torch_pjrt._record import analogies
 
 aten = torch.ops.aten
@@ -21,6 +23,8 @@ CALLS = {
     "max": lambda t, n, a, b, c: t(a, b, c).max(1),
     "softmax": lambda t, n, a, b, c: t(a, b, c).softmax(2),
     "copy": lambda t, n, a, b, c: t(a, b).copy_(t(n(a), n(b))).double(),
+    "flip": lambda t, n, a, b, c: t(a, b, c).flip(0, 2),
+    "rows": lambda t, n, a, b, c: t(a, b).index_select(0, t(2, c, dtype=torch.long)[1]) * t(n(c), 2 * n(b))[:, ::2],
     "cat": lambda t, n, a, b, c: torch.cat([t(a, b), t(n(a), c)], 1),
     "index": lambda t, n, a, b, c: t(a, b)[t(c, dtype=torch.long), t(n(c), dtype=torch.long)],
     "index_add": lambda t, n, a, b, c: t(a, b).index_add(0, t(c, dtype=torch.long), t(n(c), n(b))),
@@ -56,7 +60,18 @@ def outcome(call, seed, device):
 @pytest.mark.parametrize("name", CALLS)
 def test_layouts_and_errors_are_the_cpus(name, own_plans, monkeypatch):
     found, by_analogy = [], analogies.by_analogy
-    monkeypatch.setattr(analogies, "by_analogy", lambda likeness: found.append(by_analogy(likeness)) or found[-1])
+
+    def checked(likeness):
+        found.append(plan := by_analogy(likeness))
+        if plan is not None:  # what it makes late agrees with what it said at once
+            remade, facts = (
+                OpPlan.of(plan.signature, plan.identity),
+                attrgetter("sized", "views", "output_bytes", "work"),
+            )
+            assert facts(plan) == facts(remade)
+        return plan
+
+    monkeypatch.setattr(analogies, "by_analogy", checked)
     monkeypatch.setattr("torch_pjrt._programs.tracing.try_out", lambda plan, numbers: False)  # nothing is run
     for seed in range(400 if name == "convolution" else 150):
         assert outcome(CALLS[name], seed, "xla") == outcome(CALLS[name], seed, "cpu"), seed

@@ -114,3 +114,17 @@ def test_a_bags_gradient_is_dense(mode):
     table(rows.to("xla")).square().sum().backward()
     torch.testing.assert_close(table.weight.grad.cpu(), host.weight.grad.to_dense())
     assert torch_pjrt.metrics().fallbacks == {}
+
+
+@pytest.mark.parametrize("dims", [(0, 1), (-1, 0), (1, -2), (0, 0), (1, -1), (0, 2)])
+@pytest.mark.parametrize("dense_dim", [0, 1])
+def test_a_transpose_is_the_cpus(dims, dense_dim):
+    def outcome(device):
+        x = torch.tensor([[0.0, 2, 3], [4, 0, 0]]).to_sparse(2 - dense_dim).to(device)
+        try:
+            y = x.transpose(*dims)
+        except (RuntimeError, IndexError) as error:
+            return type(error)
+        return y.shape, y.is_coalesced(), y._indices().tolist(), y._values().tolist()
+
+    assert outcome("xla") == outcome("cpu")

@@ -37,14 +37,18 @@ def test_ranks_that_see_the_same_gpus_take_one_each(monkeypatch, ranks, expected
 
 
 @pytest.mark.slow
-def test_ranks_on_the_same_cores_share_them(run_ranks):
+@pytest.mark.parametrize(("openmp_threads", "is_bound"), [(3, True), (4, False)])
+def test_ranks_on_the_same_cores_share_them(run_ranks, openmp_threads, is_bound):
     run_ranks(
-        """
-        import os, torch.distributed as dist, torch_pjrt
+        f"""
+        import os, torch, torch.distributed as dist, torch_pjrt
         from torch_pjrt._platforms.cpu import threads
-        os.sched_getaffinity = lambda _: set(range(6))
+        bound = {{}}
+        os.sched_getaffinity, os.sched_setaffinity = lambda _: set(range(7)), bound.__setitem__
+        torch.get_num_threads = lambda: {openmp_threads}
         dist.init_process_group("xla")
         assert threads.count() == 3 and "PJRT_NPROC" not in os.environ
+        assert bound.get(os.getpid()) == ([[0, 1, 2], [3, 4, 5]][dist.get_rank()] if {is_bound} else None)
         """
     )
 

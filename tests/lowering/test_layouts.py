@@ -110,7 +110,9 @@ def test_each_rule_with_the_channels_last(programs):
 
 
 @pytest.mark.slow
-def test_padded_rows_are_neither_transposed_nor_gathered(programs):
+def test_padded_rows_are_neither_transposed_nor_gathered(programs, monkeypatch):
+    monkeypatch.setattr(choices, "MOST_MULTIPLICATIONS_FOR_XLA", 0)  # as at real sizes
+
     def gradients(model, x):
         by_length = model[0](x.transpose(0, 1).contiguous()).tanh()
         scores = model[1](by_length.transpose(0, 1).contiguous()).flatten(0, 1).softmax(1)

@@ -42,6 +42,7 @@ def kernels(monkeypatch):
     monkeypatch.setattr(cpu_threads, "count", lambda: 6)
     monkeypatch.setattr(library, "LEAST_FLOPS_OF_A_PIECE", 1)
     monkeypatch.setattr(choices, "LEAST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(choices, "MOST_MULTIPLICATIONS_FOR_XLA", 0)
     features = choices._processor() - {"GenuineIntel"}
     monkeypatch.setattr(choices, "_processor", lambda: features)
     return called
@@ -154,6 +155,8 @@ def test_the_choice_of_a_products_form(monkeypatch):
         monkeypatch.setattr(choices, "onednn_multiplies", lambda has_avx512=has_avx512: has_avx512)
         assert choices.for_product(F32, 1, 512, 512, 512) == choices.for_product(F32, 1, 1, 512, 512) == single
         assert choices.for_product(F32, 4, 64, 64, 64) == batched
+    quick = [choices.is_too_quick_for_onednn(*sizes) for sizes in [(64, 64, 64), (2048, 64, 4), (20, 576, 576)]]
+    assert quick == [True, False, False]
 
 
 @pytest.mark.slow
@@ -226,6 +229,7 @@ def test_a_padded_program_calls_them_at_its_bounds(function, shapes, kernel, ker
 )
 def test_a_padded_product_takes_its_true_sizes(function, shapes, form, width, kernels, state, monkeypatch):
     monkeypatch.setattr(values, "blank", forced_padding.poisoned)
+    monkeypatch.setattr(choices, "LEAST_MULTIPLICATIONS_AT_ANY_SIZE", 1)
     monkeypatch.setattr(choices, "for_product", lambda *_: form)
     if form == "portable":
         monkeypatch.setattr(library, "either", lambda _, portable, operands, __: portable(*operands))
@@ -242,7 +246,7 @@ def test_a_new_process_loads_such_a_program_starts_no_openmp_team_and_can_fork(t
         from torch_pjrt._platforms.cpu import library
         lowered, run = [], library.run
         library.run = lambda *arguments: lowered.append(1) or run(*arguments)
-        x = torch.ones(150, 200).to("xla")
+        x = torch.ones(250, 200).to("xla")
         y = (x @ x.T).sum().item()
         if not os.fork():
             torch.set_num_threads(1)  # as a DataLoader's worker does
@@ -255,6 +259,6 @@ def test_a_new_process_loads_such_a_program_starts_no_openmp_team_and_can_fork(t
         done = run_python(source, timeout=60, OMP_AFFINITY_FORMAT="team of %N", **variables)
         return done.stdout.split(), done.stderr.count("team of")
 
-    assert outcome("on")[0] == ["4500000.0", "1", "1", "18"]
-    assert outcome("on") == (["4500000.0", "0", "0", "18"], 0)  # with its plans on the disk, torch runs nothing else
-    assert outcome("off")[0] == ["4500000.0", "0", "1", "18"]
+    assert outcome("on")[0] == ["12500000.0", "1", "1", "18"]
+    assert outcome("on") == (["12500000.0", "0", "0", "18"], 0)  # with its plans on the disk, torch runs nothing else
+    assert outcome("off")[0] == ["12500000.0", "0", "1", "18"]

@@ -144,7 +144,9 @@ def resolve(route_id: int, key: bytes, arguments: list[Any]) -> object:
             route = replace(route, lowering=indices.without_checks(route.lowering))
         answer = _decide(route, arguments, key[_ROUTE_BYTES:])
         if isinstance(answer, Plan):
-            return plans.put(key, native.native_plan(answer, *integers.derivation_of(route.operator, answer, arguments)))
+            return plans.put(
+                key, native.native_plan(answer, *integers.derivation_of(route.operator, answer, arguments))
+            )
         server = _servers.put(key, answer)
     return server(arguments)
 

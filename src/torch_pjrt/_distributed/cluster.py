@@ -68,7 +68,7 @@ def _join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         shutdown_timeout_seconds=_LINGER_SECONDS,
         coordinator_bind_address=address,
     )
-    _platforms.prepare_cluster(host, int(port), len(neighbours))
+    _platforms.prepare_cluster(host, int(port), neighbours.index(rank), len(neighbours))
     watchdog.start()
     atexit.register(_at_exit)
 

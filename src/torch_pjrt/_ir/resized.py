@@ -1,4 +1,4 @@
-"""An op's plan for other sizes. A padded program needs only the sizes, so the signature is made when it is asked for."""
+"""An op's plan for other sizes. A padded program needs only the sizes, so its signature is made on demand."""
 
 import dataclasses
 from collections.abc import Sequence

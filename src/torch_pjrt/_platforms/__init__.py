@@ -15,8 +15,8 @@ def register() -> None:
         platform.known[name] = lambda folder=folder: importlib.import_module(f"{__name__}.{folder}.platform").PLATFORM  # type: ignore[misc]
 
 
-def prepare_cluster(host: str, port: int, processes_on_these_cores: int) -> None:
+def prepare_cluster(host: str, port: int, place: int, processes_on_these_cores: int) -> None:
     """Call it after JAX has joined a cluster, and before it has chosen a platform."""
     from torch_pjrt._platforms.cpu import cluster
 
-    cluster.prepare_client(host, port, processes_on_these_cores)
+    cluster.prepare_client(host, port, place, processes_on_these_cores)

@@ -12,7 +12,6 @@ PATHS = {
     "jaxlib": "jax._src.lib._jax",
     "jax_profiler": "jax._src.lib._profiler",  # the public functions can only write a trace to the disk
     "batched_device_put": "jax._src.lib.xla_client.batched_device_put",
-    "result_handler": "jax._src.interpreters.pxla.global_aval_to_result_handler",
     "xla_bridge": "jax._src.xla_bridge",
     "are_functorch_transforms_active": "torch._C._are_functorch_transforms_active",
     "current_autograd_node": "torch._C._current_autograd_node",

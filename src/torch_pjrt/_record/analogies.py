@@ -89,7 +89,7 @@ def _comparison_for(op: Operator) -> Callable[[list[int]], Hashable] | None:
 
 
 def likeness_of(op: Operator, arguments: Sequence[Any], runtime: Collection[int], context: Hashable) -> Likeness | None:
-    """Return what alike calls share, or None for one that has to be planned in full. `context` is all else of a plan."""
+    """Return what alike calls share, or None for one that must be planned in full. `context` is all else of a plan."""
     if (compare := _comparison_for(op)) is None:
         return None
     work_out = _WORKED_OUT.get(op.name)

@@ -80,11 +80,13 @@ def put(array: np.ndarray | jax.Array, sharding: Sharding) -> jax.Array:
         return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index or ...])
 
 
-def to_host(array: np.ndarray | jax.Array) -> np.ndarray:
+def to_host(array: Any) -> np.ndarray:
     """Return all of the array. If some of it lies in other processes, they have to ask for it too."""
     if isinstance(array, np.ndarray):
         return np.asarray(array, order="C")
-    if type(array.sharding) is not SingleDeviceSharding and not (array.is_fully_addressable or array.is_fully_replicated):
+    if type(array.sharding) is not SingleDeviceSharding and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
         holders = devices_of(array.sharding)
         peers.require_agreement(holders, "read a tensor that is split between them", array.aval)
         with jax.enable_x64(True), jax.core.eval_context():

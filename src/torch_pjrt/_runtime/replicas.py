@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.core import ShapedArray
 from jax.extend.backend import get_compile_options
 from jax.interpreters import mlir
 
@@ -46,11 +45,10 @@ class Executable:
     def __init__(self, loaded: Any, results: Sequence[Any]) -> None:
         self._loaded, self._where = loaded, client.sharding_of(0)
         self.out_info = [jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=self._where) for each in results]
-        self._handlers = [internals.result_handler(ShapedArray(x.shape, x.dtype), self._where, True) for x in results]
 
     def __call__(self, *arguments: Any) -> list[jax.Array]:
         arrays = [client.put(x, self._where) if type(x) is np.ndarray else x for x in arguments]
-        return self._loaded.execute_sharded(arrays).consume_with_handlers(self._handlers)
+        return [own for (own,) in self._loaded.execute_sharded(arrays).disassemble_into_single_device_arrays()]
 
     def memory_analysis(self) -> Any:
         return self._loaded.get_compiled_memory_stats()

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from torch_pjrt._device.sparse import entries
 from torch_pjrt._device.sparse.borrowed import borrow, borrow_each
-from torch_pjrt._device.sparse.table import COMPRESSED, COO, falls_back, serves
+from torch_pjrt._device.sparse.table import COMPRESSED, COO, falls_back, overload_of, serves
 from torch_pjrt._private import internals
 
-_DENSE = internals.DispatchKey.XLA
+_DENSE, _COMPOSITE = internals.DispatchKey.XLA, internals.DispatchKey.CompositeExplicitAutograd
 _ABOVE_AND_BELOW_AUTOGRAD = (internals.DispatchKey.AutogradXLA, _DENSE)
 
 
@@ -44,7 +44,7 @@ def _transpose(x: Tensor, first: int, second: int) -> Tensor:
     """Each product's gradient needs it, and torch's own swaps the indices in five ops."""
     if x.ndim == x.sparse_dim() == 2 and x._nnz() and sorted([first, second]) in ([0, 1], [-2, -1], [-1, 0], [-2, 1]):
         return entries.coo(x._indices().flip(0), x._values().clone(), x.shape[::-1])
-    return borrow("transpose.int", COO, x, first, second)
+    return internals.call_kernel(overload_of("transpose.int"), _COMPOSITE, x, first, second)
 
 
 borrow_each("_to_sparse _to_sparse.sparse_dim _to_sparse_csr _to_sparse_csc", _DENSE)

@@ -19,7 +19,6 @@ ConvolutionForm = Literal["xla", "patches", "taps", "pointwise", "onednn"]
 
 LEAST_MULTIPLICATIONS = 1 << 16  # of a call: fewer do not pay for it
 LEAST_MULTIPLICATIONS_OF_A_MATRIX = 1 << 12  # in a batch
-# A call to oneDNN costs more than BLAS's. XLA's own product is as fast for matrices that fit the cache and are not thin.
 LEAST_SIDE_FOR_XLA, MOST_MULTIPLICATIONS_FOR_XLA, MOST_CACHED_ELEMENTS = 16, 1 << 23, 1 << 17
 LEAST_MULTIPLICATIONS_AT_ANY_SIZE = 1 << 24  # oneDNN compiles for each new size, which takes longer than fewer do
 LEAST_ELEMENTS_OF_A_WEIGHT = 1 << 14
@@ -54,13 +53,16 @@ def for_product(dtype: np.dtype, batch: int, rows: int, inner: int, columns: int
     has_blas = torch.backends.mkl.is_available()
     if not onednn_multiplies():
         return "blas" if has_blas else "xla"
-    if dtype != np.float32 or batch > 1:
-        return "onednn"
-    if has_blas and "GenuineIntel" in _processor():  # it takes a slow path on other makers' processors
-        return "blas"
+    # MKL takes a slow path on other makers' processors.
+    is_for_blas = dtype == np.float32 and batch == 1 and "GenuineIntel" in _processor()
+    return "blas" if is_for_blas and has_blas else "onednn"
+
+
+def is_too_quick_for_onednn(rows: int, inner: int, columns: int) -> bool:
+    """XLA is as fast for plain matrices that fit the cache and are not thin, and saves the cost of the call."""
     thinnest = min(rows, inner, columns)
-    is_quick = thinnest >= LEAST_SIDE_FOR_XLA and each < min(MOST_MULTIPLICATIONS_FOR_XLA, thinnest * MOST_CACHED_ELEMENTS)
-    return "xla" if is_quick else "onednn"
+    most = min(MOST_MULTIPLICATIONS_FOR_XLA, thinnest * MOST_CACHED_ELEMENTS)
+    return thinnest >= LEAST_SIDE_FOR_XLA and rows * inner * columns < most
 
 
 def for_convolution(conv: Convolution, dtype: np.dtype) -> ConvolutionForm:

@@ -11,7 +11,7 @@ from torch_pjrt._private import internals
 from torch_pjrt._runtime import links
 
 
-def prepare_client(host: str, port: int, processes_on_these_cores: int) -> None:
+def prepare_client(host: str, port: int, place: int, processes_on_these_cores: int) -> None:
     """Have gloo listen on the interface that leads to the master. JAX would take that of the host's name."""
     if jax.config.values["jax_cpu_collectives_implementation"] != "gloo":
         return
@@ -26,7 +26,7 @@ def prepare_client(host: str, port: int, processes_on_these_cores: int) -> None:
         collectives = internals.jaxlib.make_gloo_tcp_collectives(internals.cluster_state.client, **where)  # type: ignore[arg-type]
 
     def make_client() -> Any:
-        with threads.sharing_cores(processes_on_these_cores):
+        with threads.sharing_cores(place, processes_on_these_cores):
             return internals.xla_bridge.make_cpu_client(collectives)
 
     internals.xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

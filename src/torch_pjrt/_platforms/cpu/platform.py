@@ -39,6 +39,7 @@ _RULES: Any = (*reductions.RULES, (sealing.sealed_p, sealing.left_out))
 class Cpu(Platform):
     def start(self) -> None:
         allocator.keep_freed_memory()
+        threads.keep_to_share()
 
     def device_memory(self, device: Any) -> int:
         return memory.total()

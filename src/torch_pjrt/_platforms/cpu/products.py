@@ -50,6 +50,9 @@ def dot_general(
     shape = (*(lhs.shape[axis] for axis in left.batch + left.free), *(rhs.shape[axis] for axis in right.free))
 
     form = choices.for_product(working, *sizes)
+    is_plain = lhs.ndim == rhs.ndim == 2 and lhs.dtype == FLOAT32
+    if form == "onednn" and is_plain and choices.is_too_quick_for_onednn(*sizes[1:]):
+        form = "xla"
     has_few_rows = rhs.dtype in weight_products.FORMATS and choices.is_bound_by_weight(*sizes)
     if form == "xla" and not has_few_rows:
         return plain(*operands)[0]
