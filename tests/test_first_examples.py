@@ -37,3 +37,10 @@ def test_chat():
 def test_pretrained():
     output = output_of("pretrained.py")
     assert all(text in output for text in ("POSITIVE: A warm", "NEGATIVE: Two hours", "fallbacks={}"))
+
+
+@pytest.mark.slow
+def test_serve(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    served, direct = re.findall(r": (\[5, 6, 7, .*\])", output_of("serve.py"))
+    assert served == direct
