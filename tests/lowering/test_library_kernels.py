@@ -246,8 +246,8 @@ def test_a_new_process_loads_such_a_program_starts_no_openmp_team_and_can_fork(t
         from torch_pjrt._platforms.cpu import library
         lowered, run = [], library.run
         library.run = lambda *arguments: lowered.append(1) or run(*arguments)
-        x = torch.ones(250, 200).to("xla")
-        y = (x @ x.T).sum().item()
+        x = torch.ones(50, 640).to("xla")
+        y = (x.T @ x).mean().item()
         if not os.fork():
             torch.set_num_threads(1)  # as a DataLoader's worker does
             os._exit(int(torch.conv2d(torch.ones(2, 1, 3, 3), torch.ones(1, 1, 3, 3)).sum()))
@@ -259,6 +259,6 @@ def test_a_new_process_loads_such_a_program_starts_no_openmp_team_and_can_fork(t
         done = run_python(source, timeout=60, OMP_AFFINITY_FORMAT="team of %N", **variables)
         return done.stdout.split(), done.stderr.count("team of")
 
-    assert outcome("on")[0] == ["12500000.0", "1", "1", "18"]
-    assert outcome("on") == (["12500000.0", "0", "0", "18"], 0)  # with its plans on the disk, torch runs nothing else
-    assert outcome("off")[0] == ["12500000.0", "0", "1", "18"]
+    assert outcome("on")[0] == ["50.0", "1", "1", "18"]
+    assert outcome("on") == (["50.0", "0", "0", "18"], 0)  # with its plans on the disk, torch runs nothing else
+    assert outcome("off")[0] == ["50.0", "0", "1", "18"]
