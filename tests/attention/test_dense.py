@@ -1,5 +1,6 @@
 """scaled_dot_product_attention, as one tile, as a loop over tiles, and replayed."""
 
+import contextlib
 import functools
 
 import pytest
@@ -211,8 +212,9 @@ def test_gradients_where_a_finite_mask_hides_a_whole_row(length, is_replayed, hi
     is_real = torch.arange(length) < torch.tensor([[length], [length - 5]])
     mask = ~(is_real[:, :, None] & is_real[:, None, :]) * torch.tensor(hidden)
 
-    def attend(*operands):  # in three dimensions, the CPU holds all the scores, and is exact
-        return F.scaled_dot_product_attention(*operands, mask.to(operands[0].device))
+    def attend(*operands):  # the CPU is exact only if it holds all the scores
+        with contextlib.nullcontext() if operands[0].is_xla else sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(*operands, mask.to(operands[0].device))
 
     assert_matches_cpu(attend, *torch.randn(3, 2, length, 32), grad=True, rtol=2e-3, atol=2e-3)
 

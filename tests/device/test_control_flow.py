@@ -219,6 +219,7 @@ def test_a_gradient_that_would_draw_again_is_refused(wrap):
     assert x.grad.tolist() == [3] * 8
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch refuses it")
 @torch.no_grad()
 def test_a_body_writes_to_a_tensor_from_outside():
     def fill(x):

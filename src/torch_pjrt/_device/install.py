@@ -58,8 +58,10 @@ def start() -> None:
         native.connect_marks(marks.Mark)
         native.open(count, client.total_memory(), module._local_rank() or 0)
         autograd.connect()
-        atexit.register(_shut_down, native.fail_at_exit)
-        if multiprocessing.parent_process() is not None:  # a forked worker skips those functions
+        # A forked worker ends with no finalization of Python. Before 3.13, it skips `atexit` too.
+        is_worker = multiprocessing.parent_process() is not None
+        atexit.register(_shut_down, _fail_now if is_worker else native.fail_at_exit)
+        if is_worker:
             multiprocessing.util.Finalize(None, _shut_down, (_fail_now,), exitpriority=-1000)
         for callback in streams.after_start:
             callback()

@@ -26,6 +26,7 @@ PATHS = {
     "FrameExecStrategy": "torch._C._dynamo.eval_frame._FrameExecStrategy",
     "set_code_exec_strategy": "torch._C._dynamo.eval_frame.set_code_exec_strategy",
     "ExcludeDispatchKeyGuard": "torch._C._ExcludeDispatchKeyGuard",
+    "is_batchedtensor": "torch._C._functorch.is_batchedtensor",
     "is_legacy_batchedtensor": "torch._C._functorch.is_legacy_batchedtensor",
     "get_cudnn_sdp_enabled": "torch._C._get_cudnn_sdp_enabled",
     "get_flash_sdp_enabled": "torch._C._get_flash_sdp_enabled",

@@ -15,6 +15,7 @@ from torch_pjrt._private import internals
 from torch_pjrt._runtime import client
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_FUSES_THREE_DIMENSIONS = torch.__version__ >= "2.14"
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _BACKENDS = internals.SDPBackend
 _MATH = _BACKENDS.MATH.value
@@ -65,6 +66,8 @@ def _attention(
             shared = 1 if enable_gqa else 2  # sizes, in a call that torch's fused kernels take
             if all(x.ndim == 4 and x.shape[:shared] == leading[:shared] for x in (query, key, value)):
                 return out
+            if _FUSES_THREE_DIMENSIONS and query.ndim == key.ndim == value.ndim == 3:
+                return out[0]
             # The backward pass needs `out` as it is. For other calls, torch's result is contiguous, and writable.
             return out.reshape(*leading, *out.shape[2:]).clone(memory_format=torch.contiguous_format)
     composite = internals.DispatchKey.CompositeImplicitAutograd

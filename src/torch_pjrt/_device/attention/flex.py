@@ -73,7 +73,6 @@ class _Call(NamedTuple):
 
 
 def _function_for(call: _Call) -> ArrayFunction:
-
     count = len(call.score_buffers)
     shared = (None,) * count
 
@@ -87,16 +86,19 @@ def _function_for(call: _Call) -> ArrayFunction:
     def score_mod(positions: Any, arrays: Any, buffers: Any) -> list[Tensor]:
         return [internals.vmap_for_bhqkv(call.score_mod, (0,), shared)(*arrays, *positions, *buffers[:count])]
 
-    def wanted_grads(score: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        grad, *others = call.joint(score, *rest)
-        return torch.zeros_like(score) if grad is None else grad, *(others[4 + place] for place in call.needs_grad)
-
     def pull_back(positions: Any, arrays: Any, buffers: Any) -> list[Tensor]:
-        # The gradient of a tensor that is indexed comes summed over the tile. That of a number does not.
-        axes = (0, *(None if buffers[place].ndim else 0 for place in call.needs_grad))
-        batched = internals.vmap_for_bhqkv(wanted_grads, (0,), (0, *shared), axes)
+        # The gradient of an indexed tensor comes summed over the tile. That of a number does only from torch 2.14 on.
+        are_summed = list[bool]()
+
+        def wanted_grads(score: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+            grad, *others = call.joint(score, *rest)
+            others = [others[4 + place] for place in call.needs_grad]
+            are_summed.extend(not internals.is_batchedtensor(each) for each in others)
+            return torch.zeros_like(score) if grad is None else grad, *others
+
+        batched = internals.vmap_for_bhqkv(wanted_grads, (0,), (0, *shared))
         grad, *others = batched(arrays[0], *positions, arrays[1], *buffers[:count])
-        return [grad, *(each if axis is None else each.sum() for each, axis in zip(others, axes[1:]))]
+        return [grad, *(each[0, 0, 0, 0] if is_sum else each.sum() for each, is_sum in zip(others, are_summed))]
 
     is_backward = call.joint is not None
     functions = [mask_mod, score_mod, pull_back][: 2 + is_backward]
@@ -125,7 +127,6 @@ def _function_for(call: _Call) -> ArrayFunction:
 
 def _on_a_tile(call: _Call, function: Callable[..., list[Tensor]], arrays: int) -> capture.Segment:
     """`function` takes a tile's positions, this many arrays of its shape, and the buffers."""
-
     query = call.query
     shape = (*query.shape[:2], *blockwise.tile_shape(query.shape[2], call.key.shape[2]))
     positions = [query.new_empty(size, dtype=torch.int32) for size in shape]
