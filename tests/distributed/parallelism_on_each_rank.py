@@ -24,6 +24,8 @@ line = init_device_mesh("xla", (4,))
 rank = dist.get_rank()
 torch.manual_seed(0)
 batch = torch.randn(8, 6)
+RENAMED = "single" if hasattr(functional, "all_gather_single") else "tensor"  # as torch 2.11 calls them
+all_gather, reduce_scatter = (getattr(functional, f"{name}_{RENAMED}") for name in ("all_gather", "reduce_scatter"))
 
 
 def check(found, expected, tolerance=1e-5):
@@ -76,7 +78,7 @@ def random_ops():
     first, second = (tensor.randn(4, 64, device_mesh=grid, placements=[Shard(0), Replicate()]) for _ in "12")
     dropped = nn.functional.dropout(torch.ones_like(first))
     assert torch_pjrt.metrics().downloads == before
-    everyone = functional.all_gather_single(torch.stack([first, second, dropped]).to_local()[None], 0, line).cpu()
+    everyone = all_gather(torch.stack([first, second, dropped]).to_local()[None], 0, line).cpu()
     assert torch.equal(everyone[0], everyone[1]), "replicas draw alike"
     assert everyone[::2, :2].unique().numel() == 2 * 4 * 64, "shards and calls do not"
     assert not torch.equal(everyone[0, 2], everyone[2, 2])
@@ -155,8 +157,8 @@ def a_pipeline():
 
 def functional_collectives():
     def exchange(x):
-        gathered = functional.all_gather_single(functional.all_reduce(x.sin(), "sum", line) + x, 0, line)
-        scattered = functional.reduce_scatter_single(gathered, "avg", 0, line)
+        gathered = all_gather(functional.all_reduce(x.sin(), "sum", line) + x, 0, line)
+        scattered = reduce_scatter(gathered, "avg", 0, line)
         return scattered + functional.all_to_all_single(x, None, None, line) + functional.broadcast(x, 1, line)
 
     rows = batch[:4, :4]

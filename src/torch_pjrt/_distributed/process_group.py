@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -67,6 +68,9 @@ class ProcessGroupXla(dist.ProcessGroup):
         return "xla"
 
     # torch keeps these in a group's C++ backends, of which this one has none.
+    def _get_backend(self, device: torch.device) -> Any:
+        return SimpleNamespace(supports_coalescing=False, supports_splitting=False, supports_time_estimate=False)
+
     def setGroupName(self, name: str) -> None:
         self._name = name
 

@@ -91,10 +91,15 @@ def _seal_of(pickled: bytes) -> bytes:
 
 
 class _SealingFileSystem(filesystem.FileSystem):
+    def __init__(self, outline: Any) -> None:
+        self._outline = outline
+
     def rename(self, path: Any, new_path: Any) -> None:
-        """torch renames only the metadata."""
-        with open(path, "r+b") as file:
-            file.write(_seal_of(file.read()))
+        """torch renames only the metadata. It gets the outline only now, as torch 2.11 writes a copy without it."""
+        metadata = pickle.loads(Path(path).read_bytes())
+        metadata.torch_pjrt_outline = self._outline
+        with open(path, "wb") as file:
+            file.write((pickled := pickle.dumps(metadata)) + _seal_of(pickled))
             file.flush()
             os.fsync(file.fileno())
         super().rename(path, new_path)
@@ -103,7 +108,7 @@ class _SealingFileSystem(filesystem.FileSystem):
 class _Writer(dcp.FileSystemWriter):
     def __init__(self, version: Path, outline: Any) -> None:
         super().__init__(version)
-        self.fs, self._outline = _SealingFileSystem(), outline
+        self.fs = _SealingFileSystem(outline)
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         written = super().write_data(plan, planner)
@@ -120,7 +125,6 @@ class _Writer(dcp.FileSystemWriter):
         for name in {result.storage_data.relative_path for of_rank in results for result in of_rank}:
             if not (self.path / name).exists():
                 raise RuntimeError(f"Another process wrote {name}, which is not here. All must reach the same folder.")
-        metadata.torch_pjrt_outline = self._outline
         super().finish(metadata, results)
 
 
