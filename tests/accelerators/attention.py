@@ -84,7 +84,7 @@ def masks(dtype):
             with_gradients(_attend(mask), _shapes(96, 131), dtype)
         _assert_served(_has_kernel(dtype, True))
     left_padding = (torch.arange(128) >= torch.tensor([[0], [70]]))[:, None, None]
-    with_gradients(_attend(left_padding, is_causal=True), _shapes(128), dtype)
+    with_gradients(_attend(left_padding, is_causal=torch.__version__ < "2.14"), _shapes(128), dtype)  # then refused
     _assert_served(_has_kernel(dtype, True))
     # Nothing depends on the keys in a row that the lowest float fills. cuDNN knows that, and the CPU does not.
     lowest = torch.zeros(seen.shape, dtype=dtype).masked_fill(~seen, torch.finfo(dtype).min)

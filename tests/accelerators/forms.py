@@ -12,6 +12,7 @@ from support import assert_matches_cpu
 
 import torch_pjrt
 from torch_pjrt._platforms.tpu import limits as tpu_limits
+from torch_pjrt._record import analogies, planner
 from torch_pjrt._runtime import client
 
 
@@ -136,6 +137,8 @@ def binomial_keeps_its_moments():
 
 def the_cost_of_full_precision_is_noted_once():
     tpu_limits._note_cost_of_precision.cache_clear()
+    planner._tried.clear()  # only the first products of a pattern are looked at
+    analogies._examples.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for rows, dtype in [(1025, torch.bfloat16), (8, torch.float32)]:

@@ -347,7 +347,7 @@ def test_what_cannot_be_saved_leaves_the_last_checkpoint(tmp_path):
         spmd.save(linear(), tmp_path)
     with pytest.raises(TypeError, match="A key of step is a object"):
         spmd.save({"step": {object(): 2}}, tmp_path)
-    with pytest.raises(RuntimeError, match="pickle"):
+    with pytest.raises(RuntimeError, match="local object"):
         spmd.save({"step": lambda: 2}, tmp_path)
     with pytest.raises(IndexError, match=r"out of (range|bounds)"):
         spmd.save({"step": full(1.0)[(full(1.0) * 5).long()]}, tmp_path)

@@ -15,7 +15,7 @@ from torch_pjrt._private import internals
 from torch_pjrt._runtime import client
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_FUSES_THREE_DIMENSIONS = torch.__version__ >= "2.14"
+_FUSES_THREE_DIMENSIONS = _REFUSES_CAUSAL_MASKS = torch.__version__ >= "2.14"
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _BACKENDS = internals.SDPBackend
 _MATH = _BACKENDS.MATH.value
@@ -55,7 +55,8 @@ def _attention(
 ) -> Tensor:
     tensors = query, key, value, attn_mask
     # Only torch's fused kernels take a mask together with is_causal.
-    is_valid = 0 <= dropout_p <= 1 and not (is_causal and attn_mask is not None and (dropout_p or query.ndim != 4))
+    is_refused = is_causal and attn_mask is not None and (_REFUSES_CAUSAL_MASKS or dropout_p or query.ndim != 4)
+    is_valid = 0 <= dropout_p <= 1 and not is_refused
     if is_valid and fused.serves(*tensors) and not _prefers_math() and not torch.compiler.is_exporting():
         if attn_mask is None and _need_no_reshaping(query, key, value, enable_gqa):
             return fused.attend(Call(*tensors, None, None, dropout_p, is_causal, scale, _allows_library(None)))
