@@ -66,7 +66,7 @@ def numerics() -> Iterator[None]:
 
 def put(array: np.ndarray | jax.Array, sharding: Sharding) -> jax.Array:
     """Place `array`, which nobody may change afterwards: on the CPU platform the result can alias it."""
-    if type(array) is np.ndarray and type(sharding) is SingleDeviceSharding:  # `device_put` takes five times as long
+    if type(array) is np.ndarray and type(sharding) is SingleDeviceSharding:  # `device_put` is much slower
         kind = jax.core.ShapedArray(array.shape, array.dtype)
         return internals.batched_device_put(kind, sharding, [array], list(sharding.device_set), enable_x64=True)
     with jax.enable_x64(True), jax.core.eval_context():
